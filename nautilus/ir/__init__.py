@@ -1,0 +1,1 @@
+"""The data that every other part shares: types, expressions, index arithmetic, layouts and the levels."""

@@ -1,0 +1,363 @@
+"""Scalar expressions, the same at every level.
+
+Types are explicit here: the operands of an operator have one type, which for arithmetic is float64, float32,
+int64 or int32, and every conversion is a `cast`. The front end applies the promotion rules.
+`where`, `and` and `or` evaluate only what they need, which is what makes a guarded load safe.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Protocol
+
+from nautilus.ir import dtypes
+from nautilus.ir.dtypes import Number
+from nautilus.ir.index import Atom, Computed, Index, IndexLike, Var, index
+from nautilus.ir.node import Expr
+
+ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "mod", "pow", "neg", "abs", "max", "min")
+BITWISE = ("bitand", "bitor", "bitxor", "shl", "shr")
+COMPARISONS = ("lt", "le", "eq", "ne")
+LOGICAL = ("and", "or", "not")
+FUNCTIONS = (
+    "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "floor", "ceil",
+)  # fmt: skip
+COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # argmax and argmin have none
+
+SYMBOLS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "pow": "**",
+    "bitand": "&", "bitor": "|", "bitxor": "^", "shl": "<<", "shr": ">>",
+    "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "and", "or": "or",
+}  # fmt: skip
+
+
+class Source(Protocol):
+    """What can be loaded from: a tensor, a tile or a buffer, according to the level."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def dtype(self) -> str: ...
+
+
+class Const(Expr):
+    """Make one with `const`. An int32 constant is an `Index` instead."""
+
+    __match_args__ = ("value",)
+
+    def __init__(self, literal: str, dtype: str) -> None:  # keyed by text, since 0.0 == -0.0 and nan != nan
+        self.dtype, self.vars = dtype, frozenset()
+        self.value: Number = float(literal) if dtype in dtypes.FLOATS else int(literal)
+        if dtype == "bool":
+            self.value = bool(self.value)
+
+    def __repr__(self) -> str:
+        return str(dtypes.to_numpy("float32").type(self.value) if self.dtype == "float32" else self.value)
+
+
+class Op(Expr):
+    """An operator of the tables above, `where`, `cast` or (in Thread IR) `shuffle_xor`. Make one with `op`."""
+
+    __match_args__ = ("name", "operands")
+
+    def __init__(self, name: str, operands: tuple[Expr, ...], dtype: str) -> None:
+        self.name, self.operands, self.dtype = name, operands, dtype
+        self.vars = frozenset().union(*(operand.vars for operand in operands))
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.operands
+
+    def __repr__(self) -> str:
+        parts = [f"({x})" if _is_infix(x) else repr(x) for x in self.operands]
+        if self.name in SYMBOLS:
+            return f" {SYMBOLS[self.name]} ".join(parts)
+        if self.name == "where":
+            return f"{parts[1]} if {parts[0]} else {parts[2]}"
+        return f"{self.dtype if self.name == 'cast' else self.name}({', '.join(map(repr, self.operands))})"
+
+
+class Load(Expr):
+    __match_args__ = ("source", "indices")
+
+    def __init__(self, source: Source, indices: tuple[Index, ...]) -> None:
+        self.source, self.indices, self.dtype = source, indices, source.dtype
+        self.vars = frozenset().union(*(subscript.vars for subscript in indices))
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.indices
+
+    def __repr__(self) -> str:
+        return f"{self.source.name}[{', '.join(map(repr, self.indices)) or '()'}]"
+
+
+class Reduce(Expr):
+    """`kind` of `term` over the values of `axes` at which `where` holds. Only the Math level has these.
+
+    Axes start at 0 and have fixed extents: a bound that depends on an index is part of `where`.
+    `argmax` and `argmin` have one axis, and give the first best value of it.
+    """
+
+    __match_args__ = ("kind", "term", "axes", "where")
+
+    def __init__(self, kind: str, term: Expr, axes: tuple[Var, ...], where: Expr) -> None:
+        self.kind, self.term, self.axes, self.where = kind, term, axes, where
+        self.dtype = term.dtype if kind in COMBINERS else "int32"
+        self.vars = (term.vars | where.vars) - set(axes)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.where, self.term
+
+    def __repr__(self) -> str:
+        loops = " ".join(f"for {axis} in range({axis.extent})" for axis in self.axes)
+        return f"{self.kind}({self.term} {loops}{'' if self.where is TRUE else f' if {self.where}'})"
+
+
+class Named(Expr):
+    """A value that Thread IR has computed earlier and named. Make one with `named`."""
+
+    def __init__(self, name: str, dtype: str, serial: int) -> None:
+        self.name, self.dtype, self.vars = name, dtype, frozenset()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _is_infix(x: Expr) -> bool:
+    if isinstance(x, Index):
+        return bool(x.terms) and not isinstance(x.atom, Var)
+    return isinstance(x, Op) and (x.name in SYMBOLS or x.name == "where")
+
+
+# Making expressions
+
+_SERIALS = itertools.count()
+
+
+def named(name: str, dtype: str) -> Named:
+    return Named(name, dtype, next(_SERIALS))
+
+
+def const(value: Number, dtype: str) -> Expr:
+    held = dtypes.represent(value, dtype)
+    if dtype == "int32":
+        return index(int(held))
+    return Const(repr(held if dtype in dtypes.FLOATS else int(held)), dtype)
+
+
+TRUE, FALSE = const(True, "bool"), const(False, "bool")
+
+
+def constant_value(x: Expr) -> Number | None:
+    if isinstance(x, Index):
+        return None if x.terms else x.offset
+    return x.value if isinstance(x, Const) else None
+
+
+def identity(combiner: str, dtype: str) -> Expr:
+    lowest, highest = dtypes.limits(dtype)
+    return const({"add": 0, "mul": 1, "max": lowest, "min": highest}[combiner], dtype)
+
+
+def cast(x: Expr, dtype: str) -> Expr:
+    if x.dtype == dtype:
+        return x
+    value = constant_value(x)
+    if value is not None and (dtype in dtypes.FLOATS or x.dtype not in dtypes.FLOATS):
+        return const(value, dtype)
+    match x:  # widening and then narrowing again changes nothing
+        case Op("cast", (inner,)) if inner.dtype == dtype and x.dtype == dtypes.arithmetic_type(dtype):
+            return inner
+    return Op("cast", (x,), dtype)
+
+
+def op(name: str, *operands: Expr) -> Expr:
+    """Folds index arithmetic and logic, and leaves floats alone: `x - x` is not 0 for every x."""
+    match name, operands:
+        case "where", (condition, chosen, other):
+            if condition is TRUE or chosen is other:
+                return chosen
+            return other if condition is FALSE else Op(name, operands, chosen.dtype)
+        case "and", (left, right) if FALSE in operands or TRUE in operands or left is right:
+            return FALSE if FALSE in operands else right if left is TRUE else left
+        case "or", (left, right) if FALSE in operands or TRUE in operands or left is right:
+            return TRUE if TRUE in operands else right if left is FALSE else left
+        case "not", (Const(value),):
+            return const(not value, "bool")
+        case "not", (Op("lt" | "le" as order, (Index() as left, Index() as right)),):
+            return op("le" if order == "lt" else "lt", right, left)
+        case "neg", (Index() as only,) if (-only).dtype == "int32":
+            return -only
+        case _, (Index() as left, Index() as right) if (folded := _fold(name, left, right)) is not None:
+            return folded
+    return Op(name, operands, "bool" if name in COMPARISONS else operands[0].dtype)
+
+
+def _fold(name: str, left: Index, right: Index) -> Expr | None:
+    if name in COMPARISONS:
+        gap = left - right
+        samples = (gap.lo, gap.hi, min(max(gap.lo, 0), gap.hi))
+        outcomes = {getattr(operator, name)(sample, 0) for sample in samples}
+        return const(outcomes.pop(), "bool") if len(outcomes) == 1 else None
+    result: Index | None = None
+    if name in ("add", "sub"):
+        result = getattr(operator, name)(left, right)
+    elif name == "mul" and not (left.terms and right.terms):
+        result = left * right.offset if left.terms else right * left.offset
+    elif name in ("floordiv", "mod") and not right.terms and right.offset > 0:
+        result = getattr(operator, name)(left, right.offset)
+    elif name in ("max", "min") and not (left - right).lo < 0 < (left - right).hi:
+        result = left if ((left - right).lo >= 0) == (name == "max") else right
+    # Past int32 a value wraps, which exact arithmetic would not.
+    return result if result is not None and result.dtype == "int32" else None
+
+
+def less(left: IndexLike, right: IndexLike) -> Expr:
+    return op("lt", index(left), index(right))
+
+
+def at_most(left: IndexLike, right: IndexLike) -> Expr:
+    return op("le", index(left), index(right))
+
+
+def equal(left: IndexLike, right: IndexLike) -> Expr:
+    return op("eq", index(left), index(right))
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    result = TRUE
+    for condition in dict.fromkeys(part for whole in conditions for part in conjuncts(whole)):
+        result = op("and", result, condition)
+    return result
+
+
+# Reading expressions
+
+
+def conjuncts(condition: Expr) -> tuple[Expr, ...]:
+    match condition:
+        case Op("and", (left, right)):
+            return conjuncts(left) + conjuncts(right)
+    return () if condition is TRUE else (condition,)
+
+
+def slack(condition: Expr) -> Index | None:
+    """For an inequality of indices, the index that is at least 0 exactly where it holds."""
+    match condition:
+        case Op("lt" | "le" as order, (Index() as left, Index() as right)):
+            return right - left - (order == "lt")
+    return None
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every distinct node once, operands before their users."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack += [(child, False) for child in reversed(node.children)]
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [node for node in walk(*roots) if isinstance(node, Load)]
+
+
+def guarded_children(node: Expr) -> list[tuple[Expr, Expr]]:
+    """Each child, with the condition under which `node` evaluates it."""
+    match node:
+        case Op("where", (condition, chosen, other)):
+            return [(condition, TRUE), (chosen, condition), (other, op("not", condition))]
+        case Op("and", (left, right)):
+            return [(left, TRUE), (right, left)]
+        case Op("or", (left, right)):
+            return [(left, TRUE), (right, op("not", left))]
+        case Reduce(_, term, _, where):
+            return [(where, TRUE), (term, where)]
+    return [(child, TRUE) for child in node.children]
+
+
+def guarded_loads(root: Expr) -> list[tuple[Load, Expr]]:
+    """Each load with the condition under which it happens; a load under two conditions appears twice."""
+    seen: dict[tuple[Expr, Expr], None] = {}
+
+    def visit(node: Expr, guard: Expr) -> None:
+        if (node, guard) not in seen:
+            seen[node, guard] = None
+            for child, condition in guarded_children(node):
+                visit(child, guard if condition is TRUE else all_of([guard, condition]))
+
+    visit(root, TRUE)
+    return [(node, guard) for node, guard in seen if isinstance(node, Load)]
+
+
+# Changing expressions
+
+
+def map_children(node: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """`node` with `change` applied to each child, folded again."""
+    match node:
+        case Op("cast", (operand,)):
+            return cast(change(operand), node.dtype)
+        case Op(name, operands):
+            changed = tuple(map(change, operands))
+            return node if changed == operands else op(name, *changed)
+        case Load(source, indices):
+            return Load(source, tuple(as_index(change(subscript)) for subscript in indices))
+        case Reduce(kind, term, axes, where):
+            return Reduce(kind, change(term), axes, change(where))
+        case Index():
+            return node.replace(lambda atom: _map_computed(atom, change))
+    return node
+
+
+def _map_computed(atom: Atom, change: Callable[[Expr], Expr]) -> IndexLike | None:
+    if isinstance(atom, Computed) and (value := change(atom.value)) is not atom.value:
+        return Computed(value, atom.lo, atom.hi)
+    return None
+
+
+def as_index(x: Expr) -> Index:
+    assert isinstance(x, Index)
+    return x
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    """Applies `rule` once to each distinct node, from the leaves up. None keeps the node."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            rebuilt = map_children(node, visit)
+            done[node] = rule(rebuilt) or rebuilt
+        return done[node]
+
+    return visit(root)
+
+
+def map_indices(root: Expr, change: Callable[[Index], Index]) -> Expr:
+    """With `change` applied to each index. Indices that result from folding are not changed again."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            rebuilt = map_children(node, visit)
+            done[node] = change(as_index(rebuilt)) if isinstance(node, Index) else rebuilt
+        return done[node]
+
+    return visit(root)
+
+
+def substitute(root: Expr, values: Mapping[Var, IndexLike]) -> Expr:
+    """The values must not mention the variables that they replace."""
+    if root.vars.isdisjoint(values):
+        return root
+    return map_indices(root, lambda subscript: subscript.substitute(values))

@@ -1,0 +1,241 @@
+"""Thread IR: one thread's program. The printer and the emulator both take it, and decide nothing.
+
+Memory is flat here: a `Load` has a `Buffer` and one index, counted in elements. Variables and buffers are
+told apart by identity, and their names are only wishes. A variable that several loops use, or a buffer that
+is declared in several places, is the same object each time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from nautilus.ir import dtypes
+from nautilus.ir.expr import TRUE, Named, as_index
+from nautilus.ir.index import Index, Var
+from nautilus.ir.node import Expr
+from nautilus.ir.origin import NOWHERE, Origin
+
+Scope = Literal["global", "shared", "local"]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Starts on a 16-byte boundary. A local buffer is one thread's array, normally held in registers."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]  # as stored, with any padding and pipeline stages
+    scope: Scope
+    start: int = 0  # bytes into the workspace or the block's shared memory
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.size_of(self.dtype)
+
+
+@dataclass(frozen=True)
+class Statement:
+    origin: Origin = field(default=NOWHERE, kw_only=True)
+
+
+Block = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Comment(Statement):
+    """Opens a phase. The text may hold users' names."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Declare(Statement):
+    """A local buffer, unwritten, that lives to the end of the enclosing block."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Let(Statement):
+    """Names a value to the end of the enclosing block. A `Var` names an `Index`, and has its range."""
+
+    name: Var | Named
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store(Statement):
+    buffer: Buffer
+    offset: Index
+    value: Expr  # of the buffer's type
+
+
+@dataclass(frozen=True)
+class Copy(Statement):
+    """Moves `count` neighbouring elements as one access of 2, 4, 8 or 16 bytes, aligned to its size.
+
+    Where `when` is false nothing is read, and zeros are written. An asynchronous copy (cp.async) goes from
+    global to shared memory, has at least 4 bytes, and lands no later than the `Wait` that covers it.
+    """
+
+    target: Buffer
+    target_offset: Index
+    source: Buffer
+    source_offset: Index
+    count: int
+    when: Expr = TRUE
+    asynchronous: bool = False
+
+
+@dataclass(frozen=True)
+class Commit(Statement):
+    """Closes the thread's group of asynchronous copies, even an empty one."""
+
+
+@dataclass(frozen=True)
+class Wait(Statement):
+    """Waits until at most `pending` of the thread's committed groups are still in flight."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class Barrier(Statement):
+    """Every thread of the block must arrive."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class For(Statement):
+    """`var` runs from 0 to its extent, or from `start` to `stop` in steps of `step` where those are given."""
+
+    var: Var
+    body: Block
+    unroll: bool | None = None  # None leaves it to the CUDA compiler
+    start: Expr | None = None
+    stop: Expr | None = None
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class If(Statement):
+    condition: Expr
+    body: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One `__global__` function. `shuffle_xor(value, mask)` needs every lane of a warp to take part."""
+
+    name: str  # of the stage that it computes
+    block_index: tuple[Var, Var, Var]  # blockIdx.x, .y and .z; their extents are the grid
+    thread_index: tuple[Var, Var, Var]
+    reads: tuple[Buffer, ...]  # global buffers; the parameters are `reads`, then `writes`
+    writes: tuple[Buffer, ...]  # each element is written exactly once, and none is read
+    shared: tuple[Buffer, ...]  # two whose lives do not meet may overlap
+    body: Block
+    min_blocks: int = 1  # that an SM should hold; this caps the registers
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(var.extent for var in self.block_index)
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return tuple(var.extent for var in self.thread_index)
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((buffer.start + buffer.nbytes for buffer in self.shared), default=0)
+
+
+@dataclass(frozen=True)
+class Module:
+    """The launches of one kernel, run in order."""
+
+    args: tuple[Buffer, ...]  # in the order of the program's
+    workspace: tuple[Buffer, ...]  # global buffers that pass results between launches
+    launches: tuple[Launch, ...]
+    warp_size: int = 32
+    strict: bool = False  # every operation is rounded by itself: no FMA
+    freedoms: tuple[str, ...] = ()  # the numeric freedoms taken, in words
+
+    @property
+    def workspace_bytes(self) -> int:
+        return max((buffer.start + buffer.nbytes for buffer in self.workspace), default=0)
+
+
+def blocks_of(statement: Statement) -> tuple[Block, ...]:
+    match statement:
+        case For():
+            return (statement.body,)
+        case If():
+            return statement.body, statement.otherwise
+    return ()
+
+
+def expressions_of(statement: Statement) -> tuple[Expr, ...]:
+    """The statement's own expressions, without those of the blocks inside it."""
+    match statement:
+        case Let():
+            return (statement.value,)
+        case Store():
+            return statement.offset, statement.value
+        case Copy():
+            return statement.target_offset, statement.source_offset, statement.when
+        case For():
+            return tuple(bound for bound in (statement.start, statement.stop) if bound is not None)
+        case If():
+            return (statement.condition,)
+    return ()
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """The statements at every depth, in the order of the text."""
+    for statement in block:
+        yield statement
+        for inner in blocks_of(statement):
+            yield from statements(inner)
+
+
+def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    match statement:
+        case For():
+            return replace(statement, body=change(statement.body))
+        case If():
+            return replace(statement, body=change(statement.body), otherwise=change(statement.otherwise))
+    return statement
+
+
+def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+    """With `change` applied to each of `expressions_of(statement)`."""
+    match statement:
+        case Let():
+            return replace(statement, value=change(statement.value))
+        case Store():
+            return replace(
+                statement, offset=as_index(change(statement.offset)), value=change(statement.value)
+            )
+        case Copy():
+            target, source, when = map(change, expressions_of(statement))
+            return replace(
+                statement, target_offset=as_index(target), source_offset=as_index(source), when=when
+            )
+        case For(start=start, stop=stop):
+            return replace(statement, start=start and change(start), stop=stop and change(stop))
+        case If():
+            return replace(statement, condition=change(statement.condition))
+    return statement
