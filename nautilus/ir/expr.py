@@ -58,7 +58,7 @@ class Const(Expr):
 
 
 class Op(Expr):
-    """An operator of the tables above, `where`, `cast` or (in Thread IR) `shuffle_xor`. Make one with `op`."""
+    """An operator of the tables above, `where`, `cast` or, in Thread IR, `shuffle_xor`. See `op`."""
 
     __match_args__ = ("name", "operands")
 

@@ -382,7 +382,7 @@ def flatten(coordinates: Iterable[IndexLike], shape: Iterable[int]) -> Index:
 
 
 def unflatten(position: IndexLike, shape: Iterable[int]) -> tuple[Index, ...]:
-    """The inverse of `flatten`. The first coordinate does not wrap, so a position past the end shows there."""
+    """The inverse of `flatten`. The first coordinate does not wrap, so that overshoot shows there."""
     extents = [max(extent, 1) for extent in shape]
     strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
     digits = [index(position) // stride for stride in strides]
