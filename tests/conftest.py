@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import pytest
+
+from nautilus.target.probe import probe
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped where there is none")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and probe() is None:
+        pytest.skip("needs an NVIDIA GPU, and the CUDA driver reports none")
+
+
+@pytest.fixture(autouse=True)
+def nautilus_home(tmp_path_factory, monkeypatch):
+    """No test sees the user's runs, or another test's."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("NAUTILUS_HOME", str(home))
+    return home
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside test files."""
+    if not SHARED.is_dir():
+        pytest.skip("needs the folder ../shared beside the checkout")
+    return SHARED
