@@ -94,7 +94,7 @@ def by_name(name: str | None = None) -> Target:
 
 def present(ordinal: int = 0) -> Target | None:
     device = probe(ordinal)
-    return device and describe(device)
+    return describe(device) if device else None
 
 
 def describe(device: Device) -> Target:

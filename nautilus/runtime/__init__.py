@@ -1,0 +1,20 @@
+"""Compiles with NVRTC, and launches and times with CuPy. Neither is imported until it is needed."""
+
+from nautilus.runtime.compiler import Compiled, Resources, compile_source, has_compiler
+from nautilus.runtime.device import DeviceArray, gpu_name
+from nautilus.runtime.executable import Executable, Plan, plan
+from nautilus.runtime.timing import Timing, time_us
+
+__all__ = [
+    "Compiled",
+    "DeviceArray",
+    "Executable",
+    "Plan",
+    "Resources",
+    "Timing",
+    "compile_source",
+    "gpu_name",
+    "has_compiler",
+    "plan",
+    "time_us",
+]

@@ -1,0 +1,118 @@
+"""The GPU as CuPy offers it: its errors, its streams and its memory."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nautilus.errors import DeviceError, LimitError
+from nautilus.ir import dtypes
+from nautilus.runtime.compiler import INSTALL_WHEELS
+from nautilus.target.probe import probe
+
+
+def gpu_name() -> str | None:
+    """The model of the GPU that is present, as its driver names it."""
+    device = probe()
+    return device.name if device else None
+
+
+@cache
+def load_cupy() -> Any:
+    if probe() is None:
+        raise DeviceError("There is no NVIDIA GPU here.", "kernel.emulate(...) runs a kernel on the CPU.")
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        raise DeviceError("CuPy, which launches kernels, could not be imported.", INSTALL_WHEELS) from error
+
+
+@contextmanager
+def device_errors() -> Iterator[None]:
+    """Turns what CUDA reports into Nautilus's errors."""
+    cuda = load_cupy().cuda
+    try:
+        yield
+    except cuda.memory.OutOfMemoryError as error:
+        raise LimitError(f"The GPU's memory is used up. {error}", "Use smaller sizes.") from error
+    except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+        remedy = INSTALL_WHEELS if "InsufficientDriver" in str(error) else ""
+        raise DeviceError(f"The GPU reported {error}.", remedy) from error
+
+
+@dataclass(frozen=True)
+class StreamHandle:
+    """Any library's stream, in the form that CuPy takes."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+@contextmanager
+def working_on(device: int, stream: int) -> Iterator[None]:
+    """Makes a GPU and one of its streams current for CuPy."""
+    cuda = load_cupy().cuda
+    with device_errors(), cuda.Device(device), cuda.Stream.from_external(StreamHandle(stream)):
+        yield
+
+
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    """Lets this thread allocate and load code even while a CUDA graph is being captured."""
+    driver = importlib.import_module("cuda.bindings.driver")
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    _, previous = driver.cuThreadExchangeStreamCaptureMode(relaxed)
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(previous)
+
+
+class DeviceArray:
+    """A contiguous array on the current GPU and stream. It is held as bits, so every type acts alike."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
+        self.shape, self.dtype = shape, dtypes.to_numpy(dtype)
+        with device_errors():
+            self._bits = load_cupy().empty(math.prod(shape), f"u{self.dtype.itemsize}")
+
+    @classmethod
+    def upload(cls, array: NDArray[Any]) -> DeviceArray:
+        copy = cls(array.shape, array.dtype.name)
+        if array.size:
+            with device_errors():
+                copy._bits.set(copy._as_bits(array))
+        return copy
+
+    @property
+    def pointer(self) -> int:
+        return int(self._bits.data.ptr)
+
+    def fill(self, value: Any) -> None:
+        with device_errors():
+            self._bits.fill(self._as_bits(value)[0])
+
+    def count(self, value: Any) -> int:
+        """How many elements have exactly the bits of `value`."""
+        with device_errors():
+            return int(load_cupy().count_nonzero(self._bits == self._as_bits(value)[0]))
+
+    def download(self, places: NDArray[Any] | None = None) -> NDArray[Any]:
+        """The whole array, or its elements at the flat positions `places`. Waits for the stream."""
+        with device_errors():
+            chosen = self._bits if places is None else self._bits[load_cupy().asarray(places)]
+            values: NDArray[Any] = chosen.get().view(self.dtype)
+        return values.reshape(self.shape) if places is None else values
+
+    def _as_bits(self, values: Any) -> NDArray[Any]:
+        return np.ascontiguousarray(values, self.dtype).reshape(-1).view(self._bits.dtype)

@@ -1,0 +1,105 @@
+"""Loads machine code and launches it. A `Plan` is all that this needs of the IR, and it pickles."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nautilus.ir.thread import Module
+from nautilus.runtime.device import DeviceArray, device_errors, load_cupy, outside_capture, working_on
+
+
+@dataclass(frozen=True)
+class PlannedLaunch:
+    symbol: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    parameters: tuple[int, ...]  # positions among the kernel's arguments, followed by the workspace's buffers
+
+
+@dataclass(frozen=True)
+class Plan:
+    argument_count: int
+    workspace_starts: tuple[int, ...]
+    workspace_bytes: int
+    launches: tuple[PlannedLaunch, ...]
+
+
+def plan(module: Module, symbols: Sequence[str]) -> Plan:
+    """`symbols` name the launches' functions, as `Source.symbols` does."""
+    buffers = (*module.args, *module.workspace)
+    launches = tuple(
+        PlannedLaunch(
+            symbol,
+            launch.grid,
+            launch.block,
+            launch.shared_bytes,
+            tuple(map(buffers.index, (*launch.reads, *launch.writes))),
+        )
+        for launch, symbol in zip(module.launches, symbols, strict=True)
+        if all(launch.grid)
+    )
+    starts = tuple(buffer.start for buffer in module.workspace)
+    return Plan(len(module.args), starts, module.workspace_bytes, launches)
+
+
+class Executable:
+    """A kernel's launches, loaded on one GPU, with one workspace for each stream that it has run on."""
+
+    def __init__(self, cubin: bytes, plan: Plan, device: int = 0) -> None:
+        self.plan, self.device = plan, device
+        self._cuda = cuda = load_cupy().cuda
+        self._workspaces: dict[int, tuple[DeviceArray, list[int]]] = {}
+
+        # CUDA takes the address of each parameter. Those stay fixed, and a call only refills the pointers.
+        self._pointers = (ctypes.c_uint64 * (plan.argument_count + len(plan.workspace_starts)))()
+        self._lock = threading.Lock()
+        self._launches = []
+        with device_errors(), cuda.Device(device), outside_capture():
+            self._module = cuda.function.Module()
+            if plan.launches:
+                self._module.load(cubin)
+            for launch in plan.launches:
+                function = self._module.get_function(launch.symbol).ptr
+                most_shared = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                cuda.driver.funcSetAttribute(function, most_shared, launch.shared_bytes)
+                addresses = [ctypes.addressof(self._pointers) + 8 * place for place in launch.parameters]
+                parameters = (ctypes.c_uint64 * len(addresses))(*addresses)
+                shape = (function, *launch.grid, *launch.block, launch.shared_bytes)
+                self._launches.append((shape, parameters))
+
+    def launch(self, pointers: Sequence[int], stream: int | None = None) -> None:
+        """Queues the launches on a stream's handle, by default CuPy's current one. Checks nothing."""
+        cuda, stream = self._cuda, self._or_current(stream)
+        if self.plan.workspace_starts:
+            pointers = [*pointers, *self._workspace(stream)[1]]
+        try:
+            previous = cuda.runtime.getDevice()
+            cuda.runtime.setDevice(self.device)  # which also gives a new thread its context
+            try:
+                with self._lock:
+                    self._pointers[:] = pointers
+                    for shape, parameters in self._launches:
+                        cuda.driver.launchKernel(*shape, stream, ctypes.addressof(parameters), 0)
+            finally:
+                if previous != self.device:
+                    cuda.runtime.setDevice(previous)
+        except RuntimeError:
+            with device_errors():  # entered only now, since entering costs a microsecond
+                raise
+
+    def workspace(self, stream: int | None = None) -> DeviceArray:
+        """The bytes that pass results between the launches on a stream."""
+        return self._workspace(self._or_current(stream))[0]
+
+    def _or_current(self, stream: int | None) -> int:
+        return self._cuda.get_current_stream(self.device).ptr if stream is None else stream
+
+    def _workspace(self, stream: int) -> tuple[DeviceArray, list[int]]:
+        if stream not in self._workspaces:
+            with working_on(self.device, stream), outside_capture():
+                memory = DeviceArray((self.plan.workspace_bytes,), "uint8")
+            pointers = [memory.pointer + start for start in self.plan.workspace_starts]
+            self._workspaces.setdefault(stream, (memory, pointers))
+        return self._workspaces[stream]
