@@ -1,0 +1,74 @@
+"""How large a definition may be. Both front ends pass everything that they build through these checks."""
+
+import math
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from nautilus.errors import LimitError
+from nautilus.ir.index import Index
+from nautilus.ir.node import Expr
+
+MAX_CHARACTERS = 200_000
+MAX_TENSORS = 256
+MAX_RANK = 16  # also the most axes of one reduction
+MAX_ELEMENTS = 2**48
+MAX_CONSTANT_BITS = 1000  # so that every whole constant converts to a float
+MAX_OPERATIONS = 10_000  # of one formula, with a value counted each time that it is used
+MAX_DEPTH = 220  # passes recurse on expressions, at up to four of Python's 1,000 frames a level
+
+_SPLIT_IT = "Give a part of it a tensor of its own, or write it as a reduction."
+_MEASURES: WeakKeyDictionary[Expr, tuple[int, int]] = WeakKeyDictionary()
+
+
+def too_deep() -> LimitError:
+    return LimitError(f"The formula is past the limit on nesting, {MAX_DEPTH} operations deep.", _SPLIT_IT)
+
+
+def too_long() -> LimitError:
+    return LimitError(f"The formula is past the limit of {MAX_OPERATIONS:,} operations.", _SPLIT_IT)
+
+
+def checked(value: Expr) -> Expr:
+    depth, operations = _measure(value)
+    if depth > MAX_DEPTH:
+        raise too_deep()
+    if operations > MAX_OPERATIONS:
+        raise too_long()
+    return value
+
+
+def _measure(value: Expr) -> tuple[int, int]:
+    """Depth and operations. Operands were measured when they were built, so this seldom recurses."""
+    if value not in _MEASURES:
+        parts = value.children
+        if isinstance(value, Index):
+            parts += tuple(operand for atom, _ in value.terms for operand in atom.operands)
+        below = [_measure(part) for part in parts]
+        depth = max((depth + 1 for depth, _ in below), default=0)
+        _MEASURES[value] = depth, bool(below) + sum(operations for _, operations in below)
+    return _MEASURES[value]
+
+
+def check_text_size(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise LimitError(f"The text is past the limit on its size, {MAX_CHARACTERS:,} characters.")
+
+
+def check_tensor_count(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise LimitError(
+            f"The program is past the limit of {MAX_TENSORS} tensors, inputs and stages together.",
+            "Split it into several kernels.",
+        )
+
+
+def check_constant_bits(bits: float) -> None:
+    if bits > MAX_CONSTANT_BITS:
+        raise LimitError(f"A constant is too large: the limit on whole numbers is 2**{MAX_CONSTANT_BITS}.")
+
+
+def check_shape(subject: str, shape: Sequence[int]) -> None:
+    if len(shape) > MAX_RANK:
+        raise LimitError(f"{subject} has {len(shape)} axes, and the limit on rank is {MAX_RANK}.")
+    if math.prod(max(extent, 1) for extent in shape) > MAX_ELEMENTS:
+        raise LimitError(f"{subject} is too large: the limit is 2**{MAX_ELEMENTS.bit_length() - 1} elements.")

@@ -1,0 +1,195 @@
+"""Prints a program as notation that parses back to the same graph.
+
+The text leaves out what the type rules would put back: `float32(x) * 0.5` is printed `x * 0.5`. The printer
+knows none of those rules. It builds each shorter spelling as the parser would, and keeps it if the very same
+node comes out.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from nautilus.errors import DefinitionError
+from nautilus.ir import dtypes
+from nautilus.ir.dtypes import Number
+from nautilus.ir.expr import COMPARISONS, SYMBOLS, Load, Op, Reduce, conjuncts, constant_value, walk
+from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder, Var
+from nautilus.ir.names import Namer, identifier
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Program, Tensor
+from nautilus.lang.build import LARGEST_EXPANDED_POWER, Choice, Operand, apply, convert
+from nautilus.lang.loads import load
+from nautilus.lang.reductions import Loop, reduction
+
+_LOOSEST_FIRST = (
+    "where", "or", "and", "not", "lt le eq ne", "bitor", "bitxor", "bitand", "shl shr", "add sub",
+    "mul div floordiv mod", "neg", "pow", "atom",
+)  # fmt: skip
+_BINDING = {name: level for level, names in enumerate(_LOOSEST_FIRST) for name in names.split()}
+_MIRRORED = {"lt": ">", "le": ">="}
+
+
+def to_notation(program: Program) -> str:
+    """Equal graphs give equal text. Inputs and outputs keep their order, with the inputs first."""
+    names = program.names
+    inputs = dict.fromkeys((*program.inputs, *(tensor for tensor in program.tensors if tensor.body is None)))
+    stages = {tensor: tensor.body for tensor in program.tensors if tensor.body is not None}
+    lines = [
+        f"{names[tensor]}: {tensor.dtype}{_brackets(map(str, tensor.shape))}" for tensor in (*inputs, *stages)
+    ]
+    for stage, body in stages.items():
+        printer = _Printer(stage, names)
+        left = _brackets(printer.axes[axis] for axis in stage.axis)
+        lines.append(f"{names[stage]}{left} = {printer.spell(body).text}")
+    read = {operand for stage in stages for operand in stage.operands}
+    if program.outputs != tuple(stage for stage in stages if stage not in read):
+        lines.append(f"outputs = {', '.join(names[output] for output in program.outputs)}")
+    return "\n".join(lines) + "\n"
+
+
+def _brackets(parts: Iterable[str]) -> str:
+    return f"[{', '.join(parts) or '()'}]"
+
+
+@dataclass(frozen=True)
+class _Spelling:
+    text: str
+    operand: Operand  # what the parser makes of the text
+    outermost: str = "atom"
+
+    def within(self, name: str, tighter: bool = False) -> str:
+        return self.text if _BINDING[self.outermost] >= _BINDING[name] + tighter else f"({self.text})"
+
+
+class _Printer:
+    """Gives each node a short spelling, which becomes the node when converted to the node's type."""
+
+    def __init__(self, stage: Tensor, tensors: Mapping[Tensor, str]) -> None:
+        namer = Namer()
+        self.axes = {axis: namer(identifier(axis.name)) for axis in (*stage.axis, *stage.reduce_axis)}
+        self.tensors = tensors
+        self.hidden = {*self.axes.values(), *tensors.values()}
+        self.short: dict[Expr, _Spelling] = {}
+
+    def spell(self, body: Expr) -> _Spelling:
+        for node in walk(body):
+            self.short[node] = self._shortest(node)
+        return self.short[body]
+
+    def _exact(self, node: Expr) -> _Spelling:
+        short = self.short[node]
+        return short if short.operand is node else _Spelling(f"{node.dtype}({short.text})", node)
+
+    def _shortest(self, node: Expr) -> _Spelling:
+        if (number := constant_value(node)) is not None:
+            return self._number(number, node.dtype)
+        match node:
+            case Index():
+                return self._index(node)
+            case Load():
+                return self._load(node)
+            case Op("where", (_, Load() as gather, _)) if self.short[gather].operand is node:
+                return self.short[gather]
+            case Op("cast", (inner,)):
+                selects = isinstance(inner, Reduce) or (
+                    isinstance(inner, Op) and inner.name in ("max", "min")
+                )
+                spellings = self._spellings(inner) if selects else ()
+                return next(
+                    (spelling for spelling in spellings if spelling.operand is node), self._exact(inner)
+                )
+        for spelling in self._spellings(node):
+            operand = spelling.operand
+            if (convert(operand, node.dtype) if isinstance(operand, Choice) else operand) is node:
+                return spelling
+        raise AssertionError(f"The notation cannot express {node}")
+
+    def _spellings(self, node: Expr) -> Iterator[_Spelling]:
+        """From the one with the fewest casts to the one with all of them."""
+        if isinstance(node, Op) and (power := _as_power(node)):
+            node_name, parts = (
+                "pow",
+                [(self.short[power[0]], self._exact(power[0])), (self._number(power[1], "int32"),)],
+            )
+        else:
+            node_name = node.name if isinstance(node, Op) else ""
+            parts = [(self.short[child], self._exact(child)) for child in node.children]
+        for choice in itertools.product(*parts):
+            with suppress(DefinitionError):
+                yield (
+                    self._reduction(node, *choice)
+                    if isinstance(node, Reduce)
+                    else self._operator(node_name, choice)
+                )
+
+    def _number(self, value: Number, dtype: str) -> _Spelling:
+        if dtype in dtypes.FLOATS and math.isfinite(value):
+            digits = (float(f"{value:.{count}g}") for count in range(1, 18))
+            value = next(near for near in digits if dtypes.represent(near, dtype) == value)
+            if value.is_integer() and abs(value) < 1e9 and repr(value) != "-0.0":
+                value = int(value)
+        text = repr(value)
+        if text.lstrip("-") in self.hidden:
+            text = text.replace("inf", "1e999").replace("nan", "(1e999 - 1e999)")
+        return _Spelling(text, value, "neg" if text.startswith("-") else "atom")
+
+    def _index(self, value: Index) -> _Spelling:
+        if isinstance(value.atom, Computed):
+            return self._exact(value.atom.value)
+        parts = [(weight, self._term(atom, abs(weight))) for atom, weight in value.terms]
+        if value.offset or not parts:
+            parts.append((value.offset, str(abs(value.offset))))
+        (sign, text), *rest = sorted(parts, key=lambda part: part[0] < 0)
+        if sign < 0:
+            text = f"-{text}" if text.isidentifier() else f"-({text})"
+        text += "".join(f" {'-' if weight < 0 else '+'} {part}" for weight, part in rest)
+        return _Spelling(text, value, "add" if rest else "atom" if isinstance(value.atom, Var) else "mul")
+
+    def _term(self, atom: Atom, weight: int) -> str:
+        if isinstance(atom, Quotient | Remainder):
+            symbol = "//" if isinstance(atom, Quotient) else "%"
+            text = f"{self._index(atom.operand).within('mul')} {symbol} {atom.divisor}"
+        else:
+            assert isinstance(atom, Var)
+            text = self.axes[atom]
+        return text if weight == 1 else f"{text} * {weight}"
+
+    def _load(self, node: Load) -> _Spelling:
+        assert isinstance(node.source, Tensor)
+        subscripts = [self.short[subscript] for subscript in node.indices]
+        text = self.tensors[node.source] + _brackets(subscript.text for subscript in subscripts)
+        return _Spelling(text, load(node.source, [subscript.operand for subscript in subscripts]))
+
+    def _reduction(self, node: Reduce, condition: _Spelling, term: _Spelling) -> _Spelling:
+        loops = "".join(f" for {self.axes[axis]} in range({axis.extent})" for axis in node.axes)
+        mask = f" if {condition.within('or')}" if conjuncts(node.where) else ""
+        built = reduction(node.kind, term.operand, [Loop(axis) for axis in node.axes], condition.operand)
+        return _Spelling(f"{node.kind}({term.text}{loops}{mask})", built)
+
+    def _operator(self, name: str, parts: Sequence[_Spelling]) -> _Spelling:
+        built = apply(name, *(part.operand for part in parts))
+        first, last = parts[0], parts[-1]
+        if name == "where":
+            text = f"{parts[1].within('or')} if {first.within('or')} else {last.text}"
+        elif name in ("neg", "not"):
+            text = ("-" if name == "neg" else "not ") + first.within(name, tighter=True)
+        elif name in _MIRRORED and isinstance(first.operand, Number):
+            text = f"{last.within(name, tighter=True)} {_MIRRORED[name]} {first.within(name, tighter=True)}"
+        elif name in SYMBOLS:
+            left = first.within(name, tighter=name in (*COMPARISONS, "pow"))
+            text = f"{left} {SYMBOLS[name]} {last.within(name, tighter=True)}"
+        else:
+            return _Spelling(f"{name}({', '.join(part.text for part in parts)})", built)
+        return _Spelling(text, built, name)
+
+
+def _as_power(node: Op) -> tuple[Expr, int] | None:
+    """The base and exponent of `x * x * ... * x`."""
+    base, rest, exponent = node.operands[-1], node, 1
+    while isinstance(rest, Op) and rest is not base and rest.name == "mul" and rest.operands[1] is base:
+        rest, exponent = rest.operands[0], exponent + 1
+    return (base, exponent) if rest is base and exponent <= LARGEST_EXPANDED_POWER else None

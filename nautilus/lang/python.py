@@ -1,0 +1,169 @@
+"""The Python front end.
+
+    A = placeholder((64, 32), name="A")
+    k = reduce_axis((0, 32), name="k")
+    y = compute((64,), lambda i: sum(A[i, k], axis=k), name="y")
+
+This module hides Python's `sum`, `max`, `min` and `abs` with the notation's.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+from nautilus.errors import DefinitionError
+from nautilus.ir.expr import Reduce, rewrite, substitute
+from nautilus.ir.index import Var, index
+from nautilus.ir.node import Expr
+from nautilus.lang.build import Operand
+from nautilus.lang.names import count_of, type_named
+from nautilus.lang.reductions import Loop, loop, reduction
+from nautilus.lang.values import ReduceAxis, Tensor, Value, call, define, operand_of, shape_of
+
+Shape = int | Sequence[int]
+Axes = ReduceAxis | Var | Sequence[ReduceAxis | Var]
+
+
+def placeholder(shape: Shape, dtype: object = "float32", name: str = "input") -> Tensor:
+    """An input tensor."""
+    return Tensor(_text(name), shape_of(name, shape), type_named(dtype))
+
+
+def compute(
+    shape: Shape, fcompute: Callable[..., object], name: str = "compute", dtype: object = None
+) -> Tensor:
+    """The tensor whose element at `i, j, ...` is `fcompute(i, j, ...)`. The parameters name its axes."""
+    extents = shape_of(_text(name), shape)
+    axes = [Var(*axis) for axis in zip(_axis_names(name, fcompute, len(extents)), extents, strict=True)]
+    formula = operand_of(fcompute(*(Value(index(axis)) for axis in axes)))
+    return define(name, axes, formula, None if dtype is None else type_named(dtype))
+
+
+def reduce_axis(dom: object, name: str = "k") -> ReduceAxis:
+    """An index over `dom`: a stop, `(start, stop)` or `(start, stop, step)`. A bound may depend on an index."""
+    if isinstance(dom, range):
+        dom = dom.start, dom.stop, dom.step
+    bounds = list(dom) if isinstance(dom, tuple | list) else [0, dom]
+    if len(bounds) not in (2, 3):
+        raise DefinitionError(
+            f"The range of {name} has {count_of(len(bounds), 'bound')}.", "Give (start, stop)."
+        )
+    return ReduceAxis(loop(partial(Var, _text(name)), *map(operand_of, bounds)))
+
+
+def where(condition: object, chosen: object, other: object) -> Value:
+    """`chosen if condition else other`. Only the chosen side is read."""
+    return call("where", condition, chosen, other)
+
+
+def _text(name: object) -> str:
+    if not isinstance(name, str):
+        raise DefinitionError(f"A name is a string, not a {type(name).__name__}.")
+    return name
+
+
+def _axis_names(name: str, fcompute: Callable[..., object], rank: int) -> list[str]:
+    if not callable(fcompute):
+        raise DefinitionError(f"{name} needs a function of its indices.", "Write lambda i, j: ...")
+    signature = inspect.signature(fcompute)
+    try:
+        given = signature.bind(*range(rank)).arguments
+    except TypeError:
+        raise DefinitionError(
+            f"{name} has {count_of(rank, 'axis', 'axes')}, but its function takes {signature}.",
+            "Give the function one parameter an axis.",
+        ) from None
+    names = []
+    for parameter, positions in given.items():
+        names += [f"i{position}" for position in positions] if isinstance(positions, tuple) else [parameter]
+    return names
+
+
+def _reduce(kind: str, term: object, axis: Axes | None, condition: object) -> Value:
+    loops = []
+    for one in axis if isinstance(axis, tuple | list) else [axis]:
+        if not isinstance(one, ReduceAxis | Var):
+            raise DefinitionError(
+                f"{kind} needs an axis to run over.", "Pass axis=k, with k from nt.reduce_axis."
+            )
+        loops.append(one.loop if isinstance(one, ReduceAxis) else Loop(one))
+    axes = {loop.var for loop in loops}
+    if len(axes) < len(loops):
+        raise DefinitionError(f"{kind} is given the same axis twice.")
+    if not loops:
+        return (
+            where(condition, term, kind == "prod")
+            if kind in ("sum", "prod")
+            else _reduce(kind, term, None, True)
+        )
+    value, mask = (_with_own_axes(operand_of(part), axes) for part in (term, condition))
+    return Value(reduction(kind, value, loops, mask))
+
+
+def _with_own_axes(operand: Operand, outer: set[Var]) -> Operand:
+    """A reduction inside another over the same axis gets a copy of it, so that no axis hides itself."""
+    copies = {axis: Var(axis.name, axis.extent) for axis in outer}
+
+    def rename(node: Expr) -> Expr | None:
+        if not isinstance(node, Reduce) or outer.isdisjoint(node.axes):
+            return None
+        shared = {axis: copies[axis] for axis in node.axes if axis in outer}
+        copies.update({axis: Var(axis.name, axis.extent) for axis in shared})
+        axes = tuple(shared.get(axis, axis) for axis in node.axes)
+        return Reduce(node.kind, substitute(node.term, shared), axes, substitute(node.where, shared))
+
+    return rewrite(operand, rename) if isinstance(operand, Expr) else operand
+
+
+def sum(term: object, axis: Axes | None = None, where: object = True) -> Value:
+    """The sum of `term` over one axis or several, at the places where `where` holds."""
+    return _reduce("sum", term, axis, where)
+
+
+def prod(term: object, axis: Axes | None = None, where: object = True) -> Value:
+    """The product of `term`, as in `sum`."""
+    return _reduce("prod", term, axis, where)
+
+
+def argmax(term: object, axis: Axes | None = None, where: object = True) -> Value:
+    """The first value of `axis` at which `term` is greatest."""
+    return _reduce("argmax", term, axis, where)
+
+
+def argmin(term: object, axis: Axes | None = None, where: object = True) -> Value:
+    """The first value of `axis` at which `term` is least."""
+    return _reduce("argmin", term, axis, where)
+
+
+def max(*values: object, axis: Axes | None = None, where: object = True) -> Value:
+    """`max(a, b)` is the greater of two values, and `max(term, axis=k)` a reduction."""
+    return _extreme("max", values, axis, where)
+
+
+def min(*values: object, axis: Axes | None = None, where: object = True) -> Value:
+    """`min(a, b)` is the lesser of two values, and `min(term, axis=k)` a reduction."""
+    return _extreme("min", values, axis, where)
+
+
+def _extreme(kind: str, values: tuple[object, ...], axis: Axes | None, condition: object) -> Value:
+    if len(values) == 1:
+        return _reduce(kind, values[0], axis, condition)
+    if not values or axis is not None or condition is not True:
+        raise DefinitionError(f"Write {kind}(a, b) for two values, or {kind}(term, axis=k) for a reduction.")
+    return reduce(partial(call, kind), values[2:], call(kind, *values[:2]))
+
+
+def _function(name: str) -> Callable[[object], Value]:
+    def function(x: object) -> Value:
+        return call(name, x)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"The notation's `{name}`."
+    return function
+
+
+abs, floor, ceil = map(_function, ("abs", "floor", "ceil"))
+exp, exp2, log, log2, sqrt, rsqrt = map(_function, ("exp", "exp2", "log", "log2", "sqrt", "rsqrt"))
+sin, cos, tanh, erf, sigmoid = map(_function, ("sin", "cos", "tanh", "erf", "sigmoid"))

@@ -1,0 +1,133 @@
+"""Ranges and the reductions over them. The Math level's axes start at 0 and have fixed extents, so a range
+becomes an axis, the user's index in terms of that axis, and a condition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from nautilus.errors import DefinitionError
+from nautilus.ir import dtypes
+from nautilus.ir.dtypes import Number
+from nautilus.ir.expr import COMBINERS, TRUE, Op, Reduce, all_of, constant_value
+from nautilus.ir.index import INT32_MAX, Index, Var, index
+from nautilus.ir.node import Expr
+from nautilus.lang import limits
+from nautilus.lang.bounds import depends_on_data
+from nautilus.lang.build import Operand, apply, common_type, convert, typed
+from nautilus.lang.spans import span
+
+KINDS = (*COMBINERS, "argmax", "argmin")
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The user's index is `start + step * var`, wherever `condition` holds."""
+
+    var: Var
+    start: Operand = 0
+    step: Operand = 1
+    condition: Expr = TRUE
+
+    def at(self, position: Expr) -> Expr:
+        scaled = position if self.step == 1 else apply("mul", position, self.step)
+        return typed(scaled if self.start == 0 else apply("add", self.start, scaled))
+
+    @property
+    def value(self) -> Expr:
+        return self.at(index(self.var))
+
+
+def loop(new_var: Callable[[int], Var], start: Operand, stop: Operand, step: Operand = 1) -> Loop:
+    """Python's `range(start, stop, step)`. `new_var` makes the axis, given its extent."""
+    first, end, stride = (_whole(bound) for bound in (start, stop, step))
+    least_step, greatest_step = span(stride)
+    if least_step <= 0 <= greatest_step:
+        raise DefinitionError("The step of a range can be 0.", "Give it a step that is always above 0.")
+    rising = least_step > 0
+
+    # range(max(a, b), min(c, d)) is bounded by each of the four, and the closest pair gives its length.
+    starts = _operands_of("max", first) if constant_value(stride) == 1 else [first]
+    stops = _operands_of("min" if rising else "max", end)
+    reach, base = min(
+        ((_greatest_gap(a, b) if rising else _greatest_gap(b, a), a) for a in starts for b in stops),
+        key=lambda pair: pair[0],
+    )
+    extent = max(-(-reach // min(abs(least_step), abs(greatest_step))), 0)
+    if reach > INT32_MAX // 2 and (depends_on_data(first) or depends_on_data(end)):
+        raise DefinitionError(
+            "A range that depends on data needs a fixed limit.",
+            "Write it as range(min(length[b], N)), or as range(N) with a condition.",
+        )
+    if constant_value(stride) == 1 and base.vars and _prefers_own_index(base, extent, span(end)[1]):
+        base, extent = index(0), max(span(end)[1], 0)
+        if (lowest := span(first)[0]) < 0:
+            base, extent = typed(lowest), extent - lowest
+    limits.check_shape("A range", [extent])
+
+    plain = Loop(new_var(extent), _plain(base), _plain(stride))
+    conditions = [apply("le", bound, plain.value) for bound in starts if bound is not base]
+    if base.vars or stride.vars or not isinstance(plain.start, int) or constant_value(end) is None:
+        conditions += [apply("lt" if rising else "gt", plain.value, bound) for bound in stops]
+    return Loop(plain.var, plain.start, plain.step, all_of(map(typed, conditions)))
+
+
+def _prefers_own_index(start: Expr, length: int, stop: int) -> bool:
+    """Whether to mask a long axis, which is the user's own index, rather than shift a short one.
+
+    Under its own index a read such as `K[j]` is the same for every `i`, so that it can be tiled. That repays
+    some masked work for a wide band, but not for a narrow window, nor for ranges that do not overlap.
+    """
+    if isinstance(start, Index) and all(abs(weight) >= length for _, weight in start.terms):
+        return False
+    return stop <= length * (16 if length > 64 else 2)
+
+
+def _whole(bound: Operand) -> Expr:
+    value = typed(int(bound) if isinstance(bound, float) and bound.is_integer() else bound)
+    if value.dtype in dtypes.FLOATS:
+        raise DefinitionError("A range takes whole numbers.", "Divide with // in place of /.")
+    return convert(value, dtypes.arithmetic_type(value.dtype))
+
+
+def _plain(value: Expr) -> Expr | Number:
+    number = constant_value(value)
+    return value if number is None else number
+
+
+def _operands_of(name: str, value: Expr) -> list[Expr]:
+    if isinstance(value, Op) and value.name == name:
+        return [part for operand in value.operands for part in _operands_of(name, operand)]
+    return [value]
+
+
+def _greatest_gap(low: Expr, high: Expr) -> int:
+    if isinstance(low, Index) and isinstance(high, Index):
+        return (high - low).hi
+    match high:
+        case Op("add", (left, right)) if low in (left, right):
+            return span(right if low is left else left)[1]
+    return span(high)[1] - span(low)[0]
+
+
+def reduction(kind: str, term: Operand, loops: Sequence[Loop], condition: Operand = True) -> Expr:
+    axes = tuple(loop.var for loop in loops)
+    limits.check_shape("A reduction", [axis.extent for axis in axes])
+    mask = all_of([*(loop.condition for loop in loops), convert(condition, "bool")])
+    kept = common_type(term)
+    value = convert(term, dtypes.arithmetic_type(kept))
+    result = limits.checked(Reduce(kind, value, axes, mask))
+    if kind not in COMBINERS:
+        if len(loops) != 1:
+            raise DefinitionError(f"{kind} takes one axis, not {len(loops)}.", "Run over one flat index.")
+        if axes[0].extent > INT32_MAX:
+            raise DefinitionError(f"{kind} gives an int32, which cannot count to {axes[0].extent:,}.")
+        return convert(loops[0].at(result), "int32")
+    if kind in ("sum", "prod"):
+        return result
+    may_be_empty = mask is not TRUE or any(axis.extent == 0 for axis in axes)
+    if may_be_empty and kept != value.dtype and kept not in dtypes.FLOATS:
+        # Of nothing it gives an end of int32, which would wrap to the wrong value in the narrow type.
+        lowest, highest = dtypes.limits(kept)
+        result = typed(apply(kind, result, lowest if kind == "max" else highest))
+    return convert(result, kept)

@@ -1,0 +1,126 @@
+"""The lowest and highest value of an integer expression, given those of its variables."""
+
+import itertools
+from collections.abc import Mapping
+
+from nautilus.ir import dtypes
+from nautilus.ir.expr import Const, Op, walk
+from nautilus.ir.index import Atom, Index, Quotient, Remainder, Var
+from nautilus.ir.node import Expr
+from nautilus.lang.literals import ON_INTEGERS
+
+Span = tuple[int, int]  # inclusive
+Box = Mapping[Var, Span]  # a variable that is left out takes all its values
+
+
+def span(value: Expr) -> Span:
+    return spans({}, value)[value]
+
+
+def spans(box: Box, *roots: Expr) -> dict[Expr, Span]:
+    """For every integer or bool node. A span is a single value wherever the box is one and no data is read."""
+    known: dict[Expr, Span] = {}
+    for node in walk(*roots):
+        if node.dtype not in dtypes.FLOATS:
+            known[node] = _of_node(node, box, known)
+    return known
+
+
+def of_type(dtype: str) -> Span:
+    lowest, highest = dtypes.limits(dtype)
+    return int(lowest), int(highest)
+
+
+def _of_node(node: Expr, box: Box, known: Mapping[Expr, Span]) -> Span:
+    if isinstance(node, Index):
+        return of_index(node, box)
+    if isinstance(node, Const):
+        return int(node.value), int(node.value)
+    lowest, highest = of_type(node.dtype)
+    exact = unwrapped(node, known)
+    if exact and lowest <= exact[0] and exact[1] <= highest:
+        return exact
+    if exact and exact[0] == exact[1]:
+        wrapped = int(dtypes.represent(exact[0], node.dtype))
+        return wrapped, wrapped
+    return lowest, highest
+
+
+def of_index(value: Index, box: Box) -> Span:
+    low = high = value.offset
+    for atom, weight in value.terms:
+        ends = [weight * end for end in of_atom(atom, box)]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def of_atom(atom: Atom, box: Box) -> Span:
+    match atom:
+        case Var() if atom in box:
+            return box[atom]
+        case Quotient(operand, divisor):
+            return _at_corners("floordiv", of_index(operand, box), (divisor, divisor))
+        case Remainder(operand, divisor):
+            return _of_remainder(of_index(operand, box), (divisor, divisor))
+    return atom.lo, atom.hi
+
+
+def unwrapped(node: Expr, known: Mapping[Expr, Span]) -> Span | None:
+    """The span of an operator's result before it wraps to its type, where anything can be said."""
+    if not isinstance(node, Op) or not all(operand in known for operand in node.operands):
+        return None
+    name, operands = node.name, [known[operand] for operand in node.operands]
+    match name, operands:
+        case "cast", [only]:
+            return only
+        case "where", [_, chosen, other]:
+            return min(chosen[0], other[0]), max(chosen[1], other[1])
+        case "add" | "sub" | "mul" | "neg" | "max" | "min", _:
+            return _at_corners(name, *operands)
+        case "abs", [(low, high)]:
+            return max(low, -high, 0), max(high, -low)
+        case "floordiv", [left, (low, high)]:
+            reach = max(map(abs, left))
+            return (
+                _at_corners(name, left, (low, high))
+                if low > 0 or high <= 0 == low or high < 0
+                else (0 if min(left[0], low) >= 0 else -reach, reach)
+            )
+        case "mod", [left, right]:
+            return _of_remainder(left, right)
+        case "shl" | "shr", [left, (low, high)] if low >= 0 and high < 8 * dtypes.size_of(node.dtype):
+            return _at_corners(name, left, (low, high))
+        case "pow", [left, (low, high)] if left[0] > 0 and low >= 0 and left[1].bit_length() * high < 200:
+            return _at_corners(name, left, (low, high))
+        case "bitand" | "bitor" | "bitxor", [left, right]:
+            return _of_bits(name, left, right)
+    return None
+
+
+def _at_corners(name: str, *operands: Span) -> Span:
+    """For an operator that is monotonic in each operand while the others stand still."""
+    values = [ON_INTEGERS[name](*corner) for corner in itertools.product(*operands)]
+    return min(values), max(values)
+
+
+def _of_remainder(left: Span, right: Span) -> Span:
+    divisor = right[0]
+    if divisor == right[1] and (divisor == 0 or left[0] // divisor == left[1] // divisor):
+        return _at_corners("mod", left, right)
+    if left[0] >= 0 and right[0] >= 0:
+        return 0, min(left[1], right[1] - 1)
+    return min(right[0] + 1, 0), max(right[1] - 1, 0)
+
+
+def _of_bits(name: str, left: Span, right: Span) -> Span | None:
+    if left[0] == left[1] and right[0] == right[1]:
+        return _at_corners(name, left, right)
+    highs = [high for low, high in (left, right) if low >= 0]
+    if name == "bitand" and highs:
+        return 0, min(highs)
+    if len(highs) < 2:
+        return None
+    # Above the bits that vary in either operand, the result is known.
+    varying = max((low ^ high).bit_length() for low, high in (left, right))
+    fixed = ON_INTEGERS[name](left[0], right[0]) >> varying << varying
+    return fixed, min(fixed + (1 << varying) - 1, sum(highs))
