@@ -1,0 +1,105 @@
+"""What a kernel's outputs must be, at enough places to tell."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nautilus.emulate.arguments import check_arrays
+from nautilus.emulate.bounds import distance
+from nautilus.emulate.demand import Box, cost, grid, shape_of, whole
+from nautilus.emulate.reference import estimate
+from nautilus.emulate.samples import is_poison
+from nautilus.emulate.semantics import Value
+from nautilus.emulate.sums import Freedoms
+from nautilus.errors import ArgumentError, CheckError
+from nautilus.ir import dtypes
+from nautilus.ir.tensor import Program, Tensor
+
+MOST_WHOLE = 1 << 18  # elements of an output that is checked whole
+MOST_PLACES = 1 << 12  # of any other
+_BUDGET = 3e7  # elementwise operations for one output
+
+
+@dataclass(frozen=True, eq=False)
+class Expected:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    line: int | None
+    places: Value  # flat indices, ascending
+    values: Value
+    tolerance: Value  # absolute; infinite where a right kernel may give anything, as after an overflow
+
+    @property
+    def is_whole(self) -> bool:
+        return self.places.size == math.prod(self.shape)
+
+    def verify(self, values_at_places: Value) -> None:
+        """Raises CheckError unless these, `output.ravel()[places]`, are right."""
+        found = np.asarray(values_at_places)
+        if found.shape != self.places.shape:
+            raise ArgumentError(f"{self.name} is checked at {self.places.size} places, not {found.shape}.")
+        with np.errstate(all="ignore"):
+            gap = distance(found, self.values)
+            wrong = (gap > self.tolerance) | (left := is_poison(found))
+            if self.dtype not in dtypes.FLOATS:  # float64 cannot tell large integers apart
+                wrong |= (self.tolerance == 0) & (found != self.values)
+        if not wrong.any():
+            return
+        first = int(wrong.argmax())
+        subscripts = ", ".join(map(str, np.unravel_index(self.places[first], self.shape))) or "()"
+        shown = float if self.dtype in dtypes.FLOATS else int
+        verdict = f"is {shown(found[first]):.9g}, but should be {shown(self.values[first]):.9g}"
+        if shown is int:
+            verdict = f"is {found[first]}, but should be {self.values[first]}"
+        if self.tolerance[first]:
+            verdict += f" ± {self.tolerance[first]:.2g}"
+        raise CheckError(
+            f"{self.name}[{subscripts}] {'was never written' if left[first] else verdict} "
+            f"({wrong.sum()} of the {wrong.size} places checked are wrong).",
+            line=self.line,
+        )
+
+
+def expect(
+    program: Program, inputs: Sequence[Value], *, tf32: bool = False, strict: bool = False, seed: int = 0
+) -> list[Expected]:
+    """One for each output. `tf32` and `strict` say which freedoms the kernel has; `seed` picks the places."""
+    check_arrays(program.inputs, inputs)
+    random, expectations = np.random.default_rng(seed), []
+    for output in program.outputs:
+        box = _choose_places(output, random)
+        values, errors = estimate(program, inputs, output, box, Freedoms(tf32, strict))
+        places = np.ravel(np.ravel_multi_index(grid(box), output.shape)) if values.size else np.arange(0)
+        tolerance = np.broadcast_to(errors, values.shape).ravel()
+        expectations.append(
+            Expected(output.name, output.shape, output.dtype, output.line, places, values.ravel(), tolerance)
+        )
+    return expectations
+
+
+def _choose_places(output: Tensor, random: np.random.Generator) -> Box:
+    """Both ends of each dimension, then as many random coordinates as the budget allows, spread evenly."""
+    if not output.size or (output.size <= MOST_WHOLE and cost(output, whole(output)) <= _BUDGET):
+        return whole(output)
+    orders = []
+    for extent in output.shape:
+        drawn = random.choice(extent, min(extent, MOST_PLACES), replace=False)
+        orders.append(np.array(list(dict.fromkeys([extent - 1, 0, *drawn.tolist()]))))
+
+    def box(counts: Sequence[int]) -> Box:
+        return tuple(np.sort(order[:count]) for order, count in zip(orders, counts, strict=True))
+
+    counts = shape_of(box([2] * len(orders)))
+    budget = max(_BUDGET, 1.25 * cost(output, box(counts)))  # work that all places share is paid in any case
+    growing = list(range(len(orders)))
+    while growing:
+        axis = min(reversed(growing), key=lambda axis: counts[axis])
+        wider = shape_of(box([count * (1 + (at == axis)) for at, count in enumerate(counts)]))
+        if wider != counts and math.prod(wider) <= MOST_PLACES and cost(output, box(wider)) <= budget:
+            counts = wider
+        else:
+            growing.remove(axis)
+    return box(counts)

@@ -1,0 +1,123 @@
+"""Runs a module of Thread IR: its launches in order, each a batch of blocks at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nautilus.emulate.arguments import check_arrays
+from nautilus.emulate.batch import Batch
+from nautilus.emulate.expressions import Frame, Scope
+from nautilus.emulate.faults import Element, fault
+from nautilus.emulate.memory import GlobalArray, GlobalMemory, Memory
+from nautilus.emulate.plan import Blocks, Plan, plan_launches
+from nautilus.emulate.semantics import Value
+from nautilus.emulate.shared import Ledger, SharedMemory
+from nautilus.emulate.statements import Arrival, translate
+from nautilus.errors import ArgumentError
+from nautilus.ir import dtypes
+from nautilus.ir.origin import NOWHERE
+from nautilus.ir.thread import Buffer, Copy, Launch, Module, Store, statements
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of a kernel was run."""
+
+    blocks_run: int
+    blocks: int
+    computed: tuple[Value, ...]  # for each output that a launch writes: which elements now hold a result
+
+
+def run(module: Module, arrays: Sequence[Value], blocks: Blocks = None) -> Coverage:
+    """Fills the outputs among `arrays` in place, or raises a `KernelFault`.
+
+    `blocks` picks some blocks of each launch: "first", "last", "edges" (the grid's corners and its middle) or
+    a list of block indices. A block that needs the results of a skipped one is checked, but stores nothing.
+    """
+    check_arrays(module.args, arrays)
+    plans = plan_launches(module, blocks)
+    written = {buffer for launch in module.launches for buffer in launch.writes}
+    outputs = {buffer: array for buffer, array in zip(module.args, arrays, strict=True) if buffer in written}
+    for buffer, array in outputs.items():
+        if not array.flags.writeable:
+            raise ArgumentError(f"{buffer.name} is an output, but its array is read-only.")
+    memory = {
+        buffer: GlobalArray(np.ravel(array), is_input=buffer not in outputs)
+        for buffer, array in zip(module.args, arrays, strict=True)
+    }
+    for buffer in module.workspace:
+        memory[buffer] = GlobalArray(np.zeros(buffer.size, dtypes.to_numpy(buffer.dtype)), is_input=False)
+
+    for plan in plans:
+        _claim_outputs(plan, module, memory)
+        with np.errstate(all="ignore"):
+            _run_launch(plan, memory, module.warp_size)
+        for buffer in plan.launch.writes:
+            if plan.is_whole and buffer in outputs:
+                _check_filled(plan.launch, buffer, memory[buffer])
+
+    for buffer, array in outputs.items():
+        if not array.flags.c_contiguous:  # so `ravel` made a copy
+            array[...] = memory[buffer].data.reshape(array.shape)
+    return Coverage(
+        blocks_run=sum(len(plan.chosen) for plan in plans),
+        blocks=sum(math.prod(launch.grid) for launch in module.launches),
+        computed=tuple(memory[buffer].known.reshape(array.shape) for buffer, array in outputs.items()),
+    )
+
+
+def _claim_outputs(plan: Plan, module: Module, memory: dict[Buffer, GlobalArray]) -> None:
+    """What a launch writes is unwritten at its start, as is any other buffer in the same workspace bytes."""
+    has_gaps = not plan.is_whole or any(memory[buffer].has_gaps for buffer in plan.launch.reads)
+    for buffer in plan.launch.writes:
+        for other in module.workspace if buffer in module.workspace else ():
+            size = dtypes.size_of(other.dtype)
+            first, last = buffer.start - other.start, buffer.start + buffer.nbytes - other.start
+            if other is not buffer:
+                memory[other].known[max(first // size, 0) : max(-(-last // size), 0)] = False
+        memory[buffer] = GlobalArray(memory[buffer].data, is_input=False)
+        memory[buffer].has_gaps = has_gaps
+
+
+def _run_launch(plan: Plan, memory: dict[Buffer, GlobalArray], warp_size: int) -> None:
+    launch, batches, chosen = plan.launch, plan.batches, plan.chosen
+    routine = translate(launch.body, Scope(frozenset(launch.block_index + launch.thread_index)))
+    for start in batches:
+        batch = Batch(launch, chosen, slice(start, start + batches.step))
+        ledger = Ledger(batch)
+        buffers: dict[Buffer, Memory] = {buffer: SharedMemory(buffer, ledger) for buffer in launch.shared}
+        buffers |= {
+            buffer: GlobalMemory(buffer, batch, memory[buffer]) for buffer in launch.reads + launch.writes
+        }
+        for arrival in routine(Frame(batch, ledger, warp_size, buffers, batch.indices()), None):
+            _pass_barrier(arrival, batch, ledger)
+
+
+def _pass_barrier(arrival: Arrival, batch: Batch, ledger: Ledger) -> None:
+    present = batch.spread(True if arrival.mask is None else arrival.mask)
+    blocks = present.any(axis=1)
+    if (absent := batch.first(blocks[:, None], ~present)) is not None:
+        block = absent // batch.launch.threads
+        waiting = int(batch.lanes[block, present[block].argmax()])
+        deed = f"waits at a barrier that {batch.thread_name(absent)} does not reach"
+        raise batch.fault("divergent barrier", deed, arrival.barrier.origin, waiting, absent)
+    ledger.barrier(blocks)
+
+
+def _check_filled(launch: Launch, buffer: Buffer, array: GlobalArray) -> None:
+    if array.writer.all():
+        return
+    element, missed = (
+        Element(buffer, int(array.writer.argmin())),
+        buffer.size - np.count_nonzero(array.writer),
+    )
+    stores = (
+        statement.origin
+        for statement in statements(launch.body)
+        if (isinstance(statement, Store) and statement.buffer is buffer)
+        or (isinstance(statement, Copy) and statement.target is buffer)
+    )
+    cause = f"No thread of {launch.name} writes {element} ({missed} of {buffer.size} elements are missed)."
+    raise fault("never written", cause, next(stores, NOWHERE), launch=launch.name, element=element)

@@ -1,0 +1,144 @@
+"""Local and global memory, which check each access. Shared memory is in `shared`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+
+from nautilus.emulate.batch import Batch, Mask
+from nautilus.emulate.faults import Element, KernelFault
+from nautilus.emulate.semantics import Value
+from nautilus.ir import dtypes
+from nautilus.ir.origin import Origin
+from nautilus.ir.thread import Buffer
+
+
+class Memory(ABC):
+    """One buffer, as the threads of a batch see it. What `read` gives an idle lane is arbitrary."""
+
+    def __init__(self, buffer: Buffer, batch: Batch) -> None:
+        self.buffer, self.batch, self.size = buffer, batch, buffer.size
+
+    @abstractmethod
+    def read(self, offset: Value, mask: Mask, origin: Origin) -> Value: ...
+
+    @abstractmethod
+    def write(self, offset: Value, value: Value, mask: Mask, origin: Origin) -> None: ...
+
+    def check_alignment(self, verb: str, offset: Value, count: int, mask: Mask, origin: Origin) -> None:
+        element_bytes = dtypes.size_of(self.buffer.dtype)
+        address, width = self.buffer.start + offset * element_bytes, count * element_bytes
+        if (lane := self.batch.first(address % width != 0, mask)) is not None:
+            element = self.element(offset, lane)
+            deed = (
+                f"{verb} {width} bytes at once at {element}, "
+                f"which lies {self.batch.at(address, lane) % width} bytes past a multiple of {width}"
+            )
+            raise self.batch.fault("misaligned", deed, origin, lane, element=element)
+
+    def in_bounds(self, verb: str, offset: Value, mask: Mask, origin: Origin) -> Value:
+        """The offsets, with those of idle lanes made harmless."""
+        lowest, highest = (offset, offset) if isinstance(offset, int) else (offset.min(), offset.max())
+        if lowest >= 0 and highest < self.size:
+            return offset
+        if (lane := self.batch.first((offset < 0) | (offset >= self.size), mask)) is None:
+            return offset.clip(0, self.size - 1)
+        element, shape = self.element(offset, lane), "×".join(map(str, self.buffer.shape or (1,)))
+        deed = f"{verb} {element}, outside the {shape} elements of that {self.buffer.scope} buffer"
+        raise self.batch.fault("out of bounds", deed, origin, lane, element=element)
+
+    def element(self, offset: Value, lane: int) -> Element:
+        return Element(self.buffer, self.batch.at(offset, lane))
+
+    def unwritten(self, offset: Value, lane: int, origin: Origin, why: str) -> KernelFault:
+        element = self.element(offset, lane)
+        return self.batch.fault("unwritten", f"reads {element}, {why}", origin, lane, element=element)
+
+
+class LocalMemory(Memory):
+    """Each element is a value of its own, never changed in place, so that an access copies nothing."""
+
+    def __init__(self, buffer: Buffer, batch: Batch) -> None:
+        super().__init__(buffer, batch)
+        self.values: list[Value] = [dtypes.to_numpy(buffer.dtype).type(0)] * self.size
+        self.missing: list[Value] = [True] * self.size  # the lanes that have not written it; None if all have
+
+    def read(self, offset: Value, mask: Mask, origin: Origin) -> Value:
+        offset = self.in_bounds("reads", offset, mask, origin)
+        if not isinstance(offset, int):
+            result = self.values[0]
+            for slot, lanes in self._by_slot(offset, mask):
+                result = np.where(lanes, self.read(slot, lanes, origin), result)
+            return result
+        missing = self.missing[offset]
+        if missing is not None and (lane := self.batch.first(missing, mask)) is not None:
+            raise self.unwritten(offset, lane, origin, "which it has not written")
+        return self.values[offset]
+
+    def write(self, offset: Value, value: Value, mask: Mask, origin: Origin) -> None:
+        offset = self.in_bounds("writes", offset, mask, origin)
+        if not isinstance(offset, int):
+            for slot, lanes in self._by_slot(offset, mask):
+                self.write(slot, value, lanes, origin)
+        elif mask is None:
+            self.values[offset], self.missing[offset] = value, None
+        else:
+            self.values[offset] = np.where(mask, value, self.values[offset])
+            if self.missing[offset] is not None:
+                missing = self.missing[offset] & ~mask
+                self.missing[offset] = missing if missing.any() else None
+
+    def _by_slot(self, offset: Value, mask: Mask) -> Iterator[tuple[int, Mask]]:
+        for slot in np.unique(self.batch.active(offset, mask)).tolist():
+            yield slot, (offset == slot) if mask is None else mask & (offset == slot)
+
+
+class GlobalArray:
+    """A global buffer's contents and history, which outlive a launch."""
+
+    def __init__(self, data: Value, is_input: bool) -> None:
+        self.data, self.is_input = data, is_input
+        # The system provides zeroed pages as they are touched, so a few blocks of a huge kernel cost little.
+        self.known = np.zeros(0 if is_input else data.size, bool)
+        self.writer = np.zeros(0 if is_input else data.size, np.int32)  # 1 + the lane, counted over batches
+        self.has_gaps = False  # blocks that would have written it were skipped
+
+
+class GlobalMemory(Memory):
+    def __init__(self, buffer: Buffer, batch: Batch, array: GlobalArray) -> None:
+        super().__init__(buffer, batch)
+        self.array = array
+        self.first_writer = 1 + batch.first_block * batch.launch.threads
+
+    def read(self, offset: Value, mask: Mask, origin: Origin) -> Value:
+        offset, array = self.in_bounds("reads", offset, mask, origin), self.array
+        if not array.is_input and not (known := array.known[offset]).all():
+            if array.has_gaps:
+                missed = self.batch.spread(~known if mask is None else ~known & mask)
+                self.batch.guessing |= missed.any(axis=1, keepdims=True)
+            elif (lane := self.batch.first(~known, mask)) is not None:
+                raise self.unwritten(offset, lane, origin, "which holds no result of an earlier launch")
+        return array.data[offset]
+
+    def write(self, offset: Value, value: Value, mask: Mask, origin: Origin) -> None:
+        offset, batch, array = self.in_bounds("writes", offset, mask, origin), self.batch, self.array
+        places, writers = batch.active(offset, mask), batch.active(batch.lanes, mask) + self.first_writer
+        earlier = array.writer[places]
+        array.writer[places] = writers
+        if earlier.any():
+            clash = earlier.nonzero()[0][0]
+            raise self._written_twice(places[clash], writers[clash], earlier[clash], origin)
+        if (overwritten := array.writer[places] != writers).any():
+            clash = overwritten.argmax()
+            raise self._written_twice(places[clash], array.writer[places[clash]], writers[clash], origin)
+        values = batch.active(value, mask)
+        if batch.guessing.any():
+            sound = ~batch.active(batch.guessing, mask)
+            places, values = places[sound], values[sound]
+        array.data[places], array.known[places] = values, True
+
+    def _written_twice(self, place: int, writer: int, earlier: int, origin: Origin) -> KernelFault:
+        batch, element = self.batch, Element(self.buffer, int(place))
+        lane, other = int(writer) - self.first_writer, int(earlier) - self.first_writer
+        deed = f"writes {element}, which {batch.thread_name(other)} of {batch.block_name(other)} writes too"
+        return batch.fault("written twice", deed, origin, lane, other, element=element)

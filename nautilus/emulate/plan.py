@@ -1,0 +1,150 @@
+"""Which blocks the emulator runs, how many at a time, and whether that is too much work."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from nautilus.emulate.semantics import Value
+from nautilus.errors import ArgumentError, LimitError
+from nautilus.ir.expr import Load, walk
+from nautilus.ir.index import Index
+from nautilus.ir.node import Expr
+from nautilus.ir.thread import (
+    Block,
+    Copy,
+    Declare,
+    For,
+    Launch,
+    Module,
+    Statement,
+    Store,
+    blocks_of,
+    expressions_of,
+    statements,
+)
+
+Blocks = Literal["first", "last", "edges"] | Sequence[Sequence[int]] | None
+
+# Work counts operations times the threads that do them. NumPy's cost for a call, however short its arrays,
+# is counted as so many more threads; a lone thread works on scalars, which is cheaper.
+WORK_LIMIT = 10**11
+_CALL_COST, _SCALAR_CALL_COST = 2000, 1000
+_ACCESS_COSTS = {"local": 1, "global": 6, "shared": 30}  # in operations, checks included
+_CHEAP_WORK = WORK_LIMIT // 50
+
+_BATCH_THREADS = 1 << 14  # so that a value stays in the processor's cache
+_BATCH_BYTES = 1 << 24  # of shared and local memory
+
+
+@dataclass(frozen=True)
+class Plan:
+    launch: Launch
+    chosen: Sequence[int]  # the numbers of the blocks to run, in which x counts fastest
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.chosen) == math.prod(self.launch.grid)
+
+    @property
+    def batches(self) -> range:
+        """Where each batch starts in `chosen`."""
+        launch = self.launch
+        local = sum(each.buffer.nbytes for each in statements(launch.body) if isinstance(each, Declare))
+        block_bytes = max(launch.shared_bytes + local * launch.threads, 1)
+        blocks = min(_BATCH_THREADS // launch.threads, _BATCH_BYTES // block_bytes)
+        return range(0, len(self.chosen), max(blocks, 1))
+
+    @property
+    def work(self) -> int:
+        threads = len(self.chosen) * self.launch.threads
+        calls = len(self.batches) * (_SCALAR_CALL_COST if threads == 1 else _CALL_COST)
+        return max(_operations(self.launch.body), _ACCESS_COSTS["shared"]) * (threads + calls)
+
+
+def plan_launches(module: Module, blocks: Blocks) -> list[Plan]:
+    plans = [Plan(launch, _choose(launch.grid, blocks)) for launch in module.launches]
+    if blocks is not None and plans and not any(plan.chosen for plan in plans):
+        grids = " and ".join(str(launch.grid) for launch in module.launches)
+        raise ArgumentError(f"None of the blocks {blocks} is in the grid {grids}.")
+    for position, launch in enumerate(module.launches):
+        whole = Plan(launch, _choose(launch.grid, None))
+        later_reads = {buffer for later in module.launches[position + 1 :] for buffer in later.reads}
+        if later_reads.intersection(launch.writes) and whole.work <= _CHEAP_WORK:
+            plans[position] = whole  # so that the chosen blocks of later launches get true inputs
+    if (work := sum(plan.work for plan in plans)) > WORK_LIMIT:
+        fewer = ', or only some blocks (blocks="edges")' if blocks is None else ""
+        raise LimitError(
+            f"Emulating this takes {work:.1e} units of work, and the limit on emulated work is {WORK_LIMIT:.0e}.",
+            f"Emulate smaller sizes{fewer}.",
+        )
+    return plans
+
+
+def _choose(grid: tuple[int, ...], blocks: Blocks) -> Sequence[int]:
+    every = range(math.prod(grid))
+    picks: Sequence[Sequence[int]]
+    match blocks:
+        case None:
+            return every
+        case "first":
+            return every[:1]
+        case "last":
+            return every[-1:]
+        case "edges":  # the middle too, where a kernel may take a path without masks
+            picks = [*itertools.product(*((0, extent - 1) for extent in grid)), [n // 2 for n in grid]]
+        case [*picks] if all(map(_is_block_index, picks)):
+            picks = [(*pick, 0, 0)[:3] for pick in picks]
+        case _:
+            raise ArgumentError(
+                f"blocks={blocks!r} names no blocks.",
+                'Give "first", "last", "edges" or a list of block indices such as [(0, 0), (3, 1)].',
+            )
+    inside = [pick for pick in picks if all(0 <= at < n for at, n in zip(pick, grid, strict=True))]
+    return sorted({int(x + grid[0] * (y + grid[1] * z)) for x, y, z in inside})
+
+
+def _is_block_index(pick: Value) -> bool:
+    return (
+        isinstance(pick, tuple | list)
+        and 1 <= len(pick) <= 3
+        and all(isinstance(coordinate, int | np.integer) for coordinate in pick)
+    )
+
+
+def _operations(block: Block) -> int:
+    """An upper estimate of what one thread does, if it takes both sides of every branch."""
+    total = 0
+    for statement in block:
+        inner = sum(map(_operations, blocks_of(statement)))
+        total += 1 + _access_cost(statement) + sum(map(_expression_cost, expressions_of(statement)))
+        total += _trips(statement) * (1 + inner) if isinstance(statement, For) else inner
+    return total
+
+
+def _access_cost(statement: Statement) -> int:
+    match statement:
+        case Store(buffer):
+            return _ACCESS_COSTS[buffer.scope]
+        case Copy(target, _, source, _, count):
+            return count * (_ACCESS_COSTS[target.scope] + _ACCESS_COSTS[source.scope])
+    return 0
+
+
+def _expression_cost(root: Expr) -> int:
+    """A node that is used twice is computed twice."""
+    costs: dict[Expr, int] = {}
+    for node in walk(root):
+        own = _ACCESS_COSTS[getattr(node.source, "scope")] if isinstance(node, Load) else bool(node.children)  # noqa: B009
+        costs[node] = own + sum(costs[child] for child in node.children)
+    return costs[root]
+
+
+def _trips(loop: For) -> int:
+    span = loop.var.extent
+    if isinstance(loop.start, Index) and isinstance(loop.stop, Index):
+        span = min(span, (loop.stop - loop.start).hi)
+    return max(-(-span // loop.step), 0)

@@ -1,0 +1,85 @@
+"""What each scalar operator means, in NumPy. The reference and the emulator both take it from here.
+
+Operands are NumPy scalars or arrays. Callers silence NumPy's warnings, since overflow and division by zero
+have defined results: integers wrap, `//` and `%` by zero give 0, and a shift by a count outside the type's
+width moves every bit out.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nautilus.ir import dtypes
+
+Value = Any  # a scalar, or an array that broadcasts against the others of its computation
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if base.dtype.kind == "f":
+        return np.power(base, exponent)
+    # With a negative exponent only 1 and -1 have a whole power, and it follows from the exponent's parity.
+    negative = exponent < 0
+    return np.power(base, np.where(negative, exponent & 1, exponent)) * (~negative | (abs(base) == 1))
+
+
+def _erf(x: Value) -> Value:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)[()]
+
+
+OPERATORS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": _power,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "max": np.maximum,
+    "min": np.minimum,
+    "bitand": operator.and_,
+    "bitor": operator.or_,
+    "bitxor": operator.xor,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "where": np.where,
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "log": np.log,
+    "log2": np.log2,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+    "erf": _erf,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def convert(value: Value, source: str, target: str) -> Value:
+    """A cast. A float becomes an integer as on the GPU: see `_truncate`. Narrower integers then wrap."""
+    if source in dtypes.FLOATS and target in dtypes.INTEGERS:
+        value = _truncate(value.astype(np.float64), dtypes.arithmetic_type(target))
+    return value.astype(dtypes.to_numpy(target))
+
+
+def _truncate(value: Value, dtype: str) -> Value:
+    """Rounds toward zero and saturates; NaN gives 0."""
+    lowest, highest = dtypes.limits(dtype)
+    too_high = value >= float(highest + 1)  # int64's own limit is no float64
+    inside = np.where(too_high | np.isnan(value), 0, np.maximum(value, lowest))
+    return np.where(too_high, highest, inside.astype(dtype))[()]

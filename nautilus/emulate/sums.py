@@ -1,0 +1,145 @@
+"""Sums of products, as matrix products where they are such, with the error of adding in any order."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nautilus.emulate.bounds import ROUNDOFF, Estimate, magnitude, within_type
+from nautilus.emulate.semantics import Value
+from nautilus.ir import dtypes
+from nautilus.ir.expr import TRUE, Load, Op, Reduce, cast, const, constant_value, op
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor
+
+_HALVES = ("float16", "bfloat16")
+_TF32_ERROR = 2.0**-10  # of an operand, whose low bits the hardware cuts off
+_WORST_CASE_TERMS = 256
+_DEVIATIONS = 4  # in units that are each at least 1.7 standard deviations
+
+
+@dataclass(frozen=True)
+class Freedoms:
+    """Which of the numeric freedoms a kernel may have taken."""
+
+    tf32: bool = False
+    strict: bool = False
+
+
+def factors(term: Expr) -> list[Expr]:
+    """Their product is `term`, if all are finite. A mask is a factor of 0 or 1."""
+    match term:
+        case Op("mul", (left, right)):
+            return factors(left) + factors(right)
+        case Op("div", (left, right)):
+            return [*factors(left), op("div", const(1, term.dtype), right)]
+        case Op("where", (condition, chosen, other)) if constant_value(other) == 0:
+            return [cast(condition, term.dtype), *factors(chosen)]
+    return [term]
+
+
+def operands_of(reduction: Reduce) -> list[Expr]:
+    """A sum's factors, with each merged into one that has all its indices. Two or more make a contraction."""
+    if reduction.kind != "sum":
+        return []
+    mask = [] if reduction.where is TRUE else [cast(reduction.where, reduction.dtype)]
+    merged: list[Expr] = []
+    for factor in sorted(mask + factors(reduction.term), key=lambda factor: -len(factor.vars)):
+        host = next((at for at, other in enumerate(merged) if factor.vars <= other.vars), None)
+        if host is None:
+            merged.append(factor)
+        else:
+            merged[host] = op("mul", merged[host], factor)
+    return merged
+
+
+def contract(arrays: list[Value], lengths: tuple[int, ...], rank: int) -> Value:
+    """The product of `arrays`, which broadcast, summed over its leading axes. `rank` more axes follow those."""
+    summed, arrays = len(lengths), [_with_rank(array, len(lengths) + rank) for array in arrays]
+    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    arguments: list[Value] = []
+    for array in arrays:
+        arguments += [array.squeeze(), [axis for axis, extent in enumerate(array.shape) if extent != 1]]
+    kept = [axis for axis in range(summed, len(shape)) if shape[axis] != 1]
+    total = np.einsum(*arguments, kept, optimize=len(arrays) > 1).astype(arrays[0].dtype, copy=False)
+    repeats = math.prod(lengths) // math.prod(shape[:summed])  # along axes that no array depends on
+    return total.reshape(shape[summed:]) * np.int64(repeats).astype(total.dtype)
+
+
+def _with_rank(array: Value, rank: int) -> Value:
+    return np.reshape(array, (1,) * (rank - np.ndim(array)) + np.shape(array))
+
+
+class SumError:
+    """Gathers, piece by piece, what the error of a sum depends on."""
+
+    def __init__(self, reduction: Reduce, freedoms: Freedoms) -> None:
+        self.dtype, self.freedoms = reduction.dtype, freedoms
+        self.count = math.prod(axis.extent for axis in reduction.axes)
+        parts = factors(reduction.term)
+        self.factor_count = len(parts)
+        self.half = next(filter(None, map(_half_type, parts)), None) if len(parts) > 1 else None
+        computed = len(parts) > 2 or not all(_half_type(part) or _is_input(part) for part in parts)
+        self.narrowed = self.half if computed and self.dtype == "float32" and not freedoms.strict else None
+        self.inherited: Value = 0.0
+        self.magnitudes: Value = 0.0
+        self.squares: Value = 0.0
+        self.repeats = 0.0  # how many terms equal their neighbour
+
+    def add(self, operands: list[Estimate], lengths: tuple[int, ...], rank: int) -> None:
+        sizes = [magnitude(operand.value) for operand in operands]
+        for position, operand in enumerate(operands):
+            if np.any(operand.error):
+                before = [size + other.error for size, other in zip(sizes[:position], operands, strict=False)]
+                error = np.asarray(operand.error, np.float64)
+                self.inherited += contract([*before, error, *sizes[position + 1 :]], lengths, rank)
+        if self.dtype in dtypes.FLOATS:
+            self.magnitudes = self.magnitudes + contract(sizes, lengths, rank)
+            if self.narrowed:
+                self.squares = self.squares + contract([size * size for size in sizes], lengths, rank)
+                sizes = [size.astype(dtypes.to_numpy(self.narrowed)) for size in sizes]
+            shares = [_repeated_share(_with_rank(size, len(lengths) + rank), lengths) for size in sizes]
+            self.repeats += math.prod(shares) * math.prod(lengths)
+
+    def bound(self, total: Value) -> Value:
+        if self.dtype not in dtypes.FLOATS:
+            return within_type(total, self.inherited, self.dtype)
+        n, roundoff = self.count, ROUNDOFF[self.dtype]
+        # The worst case of n roundings would hide a dropped tile in a long sum. Roundings mostly cancel, and
+        # grow as √n. They go one way when terms repeat, and when the sum has outgrown its terms.
+        alike = math.sqrt(self.repeats / max(n, 1))
+        roundings = min(n, _WORST_CASE_TERMS + _DEVIATIONS * math.sqrt(n) + alike * n + n * n * roundoff)
+        relative = (roundings + 4 * (self.factor_count - 1)) * roundoff
+        if self.dtype == "float32" and self.factor_count > 1 and not self.freedoms.strict:
+            if self.half or self.freedoms.tf32:  # tensor cores cut their running sum off, once an instruction
+                relative += (n / 8 + 4) * roundoff
+            if self.freedoms.tf32 and not self.half:
+                relative += 2 * _TF32_ERROR
+        error = self.inherited + relative * self.magnitudes
+        if self.narrowed:
+            likely = _DEVIATIONS * np.sqrt(self.squares) + alike * self.magnitudes
+            error = error + ROUNDOFF[self.narrowed] * np.minimum(self.magnitudes, likely)
+        return within_type(self.magnitudes, error, self.dtype)
+
+
+def _half_type(factor: Expr) -> str | None:
+    match factor:
+        case Op("cast", (operand,)) if operand.dtype in _HALVES:
+            return operand.dtype
+    return None
+
+
+def _is_input(factor: Expr) -> bool:
+    return isinstance(factor, Load) and isinstance(factor.source, Tensor) and factor.source.body is None
+
+
+def _repeated_share(sizes: Value, lengths: tuple[int, ...]) -> float:
+    """The share of nonzero entries that equal the one before, along the summed axis where that is highest."""
+    shares = []
+    for axis, length in enumerate(lengths):
+        along = np.moveaxis(sizes, axis, 0)
+        if len(along) > 1:
+            shares.append(np.mean((along[1:] == along[:-1]) & (along[1:] != 0)))
+        elif length > 1:
+            shares.append(1.0)
+    return float(max(shares, default=0))
