@@ -253,6 +253,16 @@ def slack(condition: Expr) -> Index | None:
     return None
 
 
+def exponent_of(node: Expr) -> int:
+    """n if `node` is `x * x * ... * x`, a product of n times its last operand; else 1."""
+    rest, exponent = node, 1
+    while isinstance(rest, Op) and rest.name == "mul" and rest.operands[1] is node.children[1]:
+        rest, exponent = rest.operands[0], exponent + 1
+        if rest is node.children[1]:
+            return exponent
+    return 1
+
+
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every distinct node once, operands before their users."""
     seen: set[Expr] = set()
@@ -357,7 +367,6 @@ def map_indices(root: Expr, change: Callable[[Index], Index]) -> Expr:
 
 
 def substitute(root: Expr, values: Mapping[Var, IndexLike]) -> Expr:
-    """The values must not mention the variables that they replace."""
     if root.vars.isdisjoint(values):
         return root
     return map_indices(root, lambda subscript: subscript.substitute(values))

@@ -1,0 +1,156 @@
+"""Tile IR: one block's program. It has no barriers, and only its layouts know about threads.
+
+    C_local[i, j] = 0
+    pipeline k_outer < 128, 2 stages:
+        A_shared[i, k] = A[i_block * 128 + i, k_outer * 32 + k]
+        B_shared[k, j] = B[k_outer * 32 + k, j_block * 256 + j]
+      then
+        C_local[i, j] += A_shared[i, k] * B_shared[k, j]
+    C[i_block * 128 + i, j_block * 256 + j] = C_local[i, j]
+
+A `Load` reads a `Tensor`, which is in global memory, or a `Tile`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nautilus.ir import dtypes
+from nautilus.ir.expr import TRUE, Load, loads
+from nautilus.ir.index import Index, Var, flatten
+from nautilus.ir.layout import Layout, Storage, ThreadDigit, ThreadVar
+from nautilus.ir.node import Expr
+from nautilus.ir.origin import Origin
+from nautilus.ir.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """A block's piece of a tensor: in shared memory (`Storage`), or spread over registers (`Layout`)."""
+
+    name: str
+    dtype: str
+    axes: tuple[Var, ...]
+    arrangement: Storage | Layout
+    stages: int = 1  # copies in a pipeline's ring
+    origin: Origin = field(default_factory=Origin)
+
+    @property
+    def scope(self) -> Literal["shared", "local"]:
+        return "shared" if isinstance(self.arrangement, Storage) else "local"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.extent for axis in self.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Assign:
+    """`target = value`, or with a combiner such as "add" `target += value`, at each point of the layout.
+
+    Where `mask` is false nothing is read or written.
+    """
+
+    target: Load
+    value: Expr
+    layout: Layout
+    origin: Origin
+    purpose: str  # a sentence for the reader
+    combiner: str | None = None
+    mask: Expr = TRUE
+
+
+@dataclass(frozen=True, eq=False)
+class AllReduce:
+    """Threads that differ only in the digits `across` hold partial results. After this each has the whole."""
+
+    tile: Tile
+    combiner: str
+    across: tuple[ThreadDigit, ...]
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate:
+    """The tile lives from here to the end of the enclosing body."""
+
+    tile: Tile
+
+
+@dataclass(frozen=True, eq=False)
+class Serial:
+    var: Var
+    body: Body
+    origin: Origin
+    unroll: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """A serial loop whose `copies`, from global to shared memory, run `stages - 1` iterations ahead."""
+
+    var: Var
+    copies: tuple[Assign, ...]
+    body: Body
+    origin: Origin
+    stages: int
+
+
+Step = Assign | AllReduce | Allocate | Serial | Pipeline
+Body = tuple[Step, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class TileKernel:
+    output: Tensor
+    blocks: Mapping[Var, int]  # the loops that are bound to the grid, with their dimension
+    block: tuple[int, int, int]
+    thread: ThreadVar  # the thread's number in the block
+    body: Body
+    min_blocks: int
+    labels: Mapping[Index, str]  # the names of loops that were fused, for their parts of the fused index
+    origin: Origin
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        extents = {dimension: var.extent for var, dimension in self.blocks.items()}
+        return tuple(extents.get(dimension, 1) for dimension in range(3))
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @property
+    def tiles(self) -> list[Tile]:
+        return [step.tile for step in steps(self.body) if isinstance(step, Allocate)]
+
+
+def steps(body: Body) -> Iterator[Step]:
+    """The steps at every depth, in order."""
+    for step in body:
+        yield step
+        if isinstance(step, Pipeline):
+            yield from step.copies
+        if isinstance(step, Serial | Pipeline):
+            yield from steps(step.body)
+
+
+def reads(assign: Assign) -> list[Load]:
+    return loads(assign.value, assign.mask)
+
+
+def is_shared(access: Load) -> bool:
+    return isinstance(access.source, Tile) and access.source.scope == "shared"
+
+
+def memory_offset(access: Load) -> Index | None:
+    """In elements from the start of the tensor or shared tile; None for registers."""
+    match access.source:
+        case Tensor(shape=shape):
+            return flatten(access.indices, shape)
+        case Tile(arrangement=Storage() as storage) as tile:
+            return storage.offset(access.indices, tile.shape, dtypes.size_of(tile.dtype))
+    return None

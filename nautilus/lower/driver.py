@@ -1,0 +1,112 @@
+"""The lowering, from top to bottom."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from nautilus.errors import ArgumentError, ScheduleError
+from nautilus.ir import dtypes, expr, thread_text, tile_text
+from nautilus.ir.tensor import Program, Tensor
+from nautilus.ir.thread import Buffer, Launch, Module
+from nautilus.ir.tile import TileKernel
+from nautilus.lower import limits
+from nautilus.lower.naming import name_addresses, name_values
+from nautilus.lower.threads import make_threads
+from nautilus.lower.tiles import make_tiles
+from nautilus.lower.unrolling import unroll_register_loops
+from nautilus.schedule import Schedule
+from nautilus.schedule.placement import Placement, place
+from nautilus.schedule.schedule import REORDERED
+from nautilus.target import Target
+
+_WORKSPACE_ALIGNMENT = 256
+
+# Unrolling looks for loop variables in register offsets, and so comes before any naming. Addresses are
+# named before values, so that a repeated load is seen with its short subscript.
+_THREAD_PASSES: dict[str, Callable[[Launch, TileKernel], Launch]] = {
+    "Register loops unrolled": lambda launch, _: unroll_register_loops(launch),
+    "Addresses named": lambda launch, kernel: name_addresses(launch, kernel.labels),
+    "Values named": lambda launch, _: name_values(launch),
+}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    tiles: tuple[TileKernel, ...]  # one for each launch
+    module: Module
+    snapshots: dict[str, Callable[[], str]]  # the text after each pass, in order
+
+
+def lower(schedule: Schedule, args: Sequence[Tensor], target: Target) -> Lowered:
+    _check_arguments(schedule, args)
+    placements = place(schedule)
+    stored, buffers, workspace = _global_memory(schedule, args, placements)
+    tiles = tuple(make_tiles(placement, stored) for placement in placements)
+    for kernel in tiles:
+        limits.check_shape(kernel, target)
+    module = Module(
+        args=tuple(buffers[stored[tensor]] for tensor in args),
+        workspace=workspace,
+        launches=tuple(make_threads(kernel, buffers, target) for kernel in tiles),
+        warp_size=target.warp_size,
+        strict=schedule.strict,
+        freedoms=_freedoms(schedule, placements),
+    )
+    snapshots: dict[str, Callable[[], str]] = {
+        "Loop nest": schedule.loop_nest,
+        "Tile IR": partial(tile_text.to_text, tiles, target.warp_size),
+        "Thread IR": partial(thread_text.to_text, module),
+    }
+    for name, run in _THREAD_PASSES.items():
+        module = replace(module, launches=tuple(map(run, module.launches, tiles)))
+        snapshots[name] = partial(thread_text.to_text, module)
+    for launch, kernel in zip(module.launches, tiles, strict=True):
+        limits.check_resources(launch, target, kernel.origin.line)
+    return Lowered(tiles, module, snapshots)
+
+
+def _check_arguments(schedule: Schedule, args: Sequence[Tensor]) -> None:
+    for tensor in args:
+        if not isinstance(tensor, Tensor):
+            raise ArgumentError(f"A kernel's arguments are tensors, which {tensor!r} is not.")
+        if args.count(tensor) > 1:
+            raise ArgumentError(f"{tensor.name} is listed twice among the kernel's arguments.")
+        if tensor.body and tensor not in schedule.outputs:
+            remedy = "Pass it to create_schedule with the others."
+            raise ArgumentError(f"{tensor.name} is an argument, but no output of the schedule.", remedy)
+    for tensor in schedule.names:
+        if (tensor.body is None or tensor in schedule.outputs) and tensor not in args:
+            role = "an output" if tensor.body else "an input"
+            raise ArgumentError(f"{tensor.name} is {role}, but is missing from the kernel's arguments.")
+
+
+def _global_memory(
+    schedule: Schedule, args: Sequence[Tensor], placements: Sequence[Placement]
+) -> tuple[dict[Tensor, Tensor], dict[Tensor, Buffer], tuple[Buffer, ...]]:
+    """Each stored tensor's twin with its distinct name, the twins' buffers, and the workspace among them."""
+    names = Program(tuple(args)).names | schedule.names
+    passed = [placement.root.stage.tensor for placement in placements]
+    passed += [stage.tensor for stage in schedule.stages if not stage.tensor.size]  # read under a false guard
+    stored, buffers, used = {}, {}, 0
+    for tensor in dict.fromkeys([*args, *passed]):
+        stored[tensor] = twin = Tensor(names[tensor], tensor.shape, tensor.dtype, line=tensor.line)
+        buffers[twin] = Buffer(twin.name, twin.dtype, twin.shape, "global", 0 if tensor in args else used)
+        if tensor not in args:
+            used += -(-tensor.nbytes // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+    return stored, buffers, tuple(buffers.values())[len(args) :]
+
+
+def _freedoms(schedule: Schedule, placements: Sequence[Placement]) -> tuple[str, ...]:
+    taken = dict(schedule.freedoms)
+    stages = [placed for placement in placements for placed in placement.stages]
+    if any(placed.reorders and placed.formula.rounds_by_order for placed in stages):
+        taken[REORDERED] = None
+    if schedule.strict and taken:
+        raise ScheduleError(f"The schedule is strict, but {' and '.join(taken)}.")
+    nodes = expr.walk(*(placed.formula.term for placed in stages))
+    products = any(isinstance(x, expr.Op) and x.name == "mul" and x.dtype in dtypes.FLOATS for x in nodes)
+    if products and not schedule.strict:
+        taken["a product and a sum may be rounded as one (FMA)"] = None
+    return tuple(taken)

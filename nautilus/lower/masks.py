@@ -1,0 +1,64 @@
+"""Which conditions a statement needs, where tiles hang over the edge of a tensor.
+
+An elementwise tile holds zeros beyond its tensor. So work on the chip needs no mask for the elements that will
+never be stored, and a sum needs none for the terms that those zeros wipe out. Everything else is masked.
+"""
+
+from nautilus.ir import expr
+from nautilus.ir.expr import Load, Op, all_of, op
+from nautilus.ir.index import Computed, Index
+from nautilus.ir.node import Expr
+from nautilus.schedule.loops import below
+from nautilus.schedule.placement import Placed, Placement
+
+
+def stored_value(launch: Placement, placed: Placed) -> Expr:
+    """An elementwise stage's term, which in a tile is zero beyond the tensor."""
+    term = expr.cast(placed.formula.term, placed.stage.tensor.dtype)
+    source = _tile_stage(launch, term) if placed.stage.formula.copied else None
+    if not placed.region or (source and not source.formula.combiner):
+        return term
+    return op("where", all_of(placed.in_tensor), term, expr.const(0, term.dtype))
+
+
+def store_mask(placed: Placed) -> Expr:
+    return all_of(placed.in_tile + ([] if placed.region else placed.in_tensor))
+
+
+def term_mask(launch: Placement, placed: Placed) -> Expr:
+    """Where a reduction takes its term."""
+    formula = placed.formula
+    conditions = expr.conjuncts(formula.where)
+    if not _reads_only_tiles(launch, placed):
+        return all_of([*placed.in_tile, *placed.in_tensor, *conditions])
+    if formula.combiner == "add" and not expr.loads(formula.where):
+        conditions = tuple(bound for bound in conditions if not _is_zero_past(launch, formula.term, bound))
+    return all_of([*placed.in_tile, *conditions])
+
+
+def _tile_stage(launch: Placement, node: Expr) -> Placed | None:
+    source = node.source if isinstance(node, Load) else None
+    return next((placed for placed in launch.stages if placed.stage.tensor is source), None)
+
+
+def _reads_only_tiles(launch: Placement, placed: Placed) -> bool:
+    """Then any values of the loops are harmless, unless a subscript's range was promised only inside."""
+    for node in expr.walk(placed.formula.term, placed.formula.where):
+        if isinstance(node, Load) and not _tile_stage(launch, node):
+            return False
+        if isinstance(node, Index) and any(isinstance(atom, Computed) for atom in node.atoms()):
+            return False
+    return True
+
+
+def _is_zero_past(launch: Placement, term: Expr, bound: Expr) -> bool:
+    """A product needs both factors to be zero, since 0 · inf is not."""
+    match term:
+        case Load(_, indices):
+            source = _tile_stage(launch, term)
+            if source is None or source.formula.combiner:
+                return False
+            return any(below(*pair) is bound for pair in zip(indices, source.stage.data_shape, strict=True))
+        case Op("cast" | "neg" | "abs" | "add" | "sub" | "mul" | "max" | "min", operands):
+            return all(_is_zero_past(launch, operand, bound) for operand in operands)
+    return False

@@ -1,0 +1,124 @@
+"""Names what is computed once: each thread's place and starting addresses, and repeated values."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from nautilus.ir import expr, thread
+from nautilus.ir.expr import TRUE, Load, Op
+from nautilus.ir.index import Atom, Computed, Index, IndexLike, Var, index
+from nautilus.ir.node import Expr
+from nautilus.ir.origin import Origin
+from nautilus.ir.thread import Block, Buffer, Comment, Copy, Launch, Let, Statement, Store
+
+
+def name_addresses(launch: Launch, labels: Mapping[Index, str]) -> Launch:
+    """The part of each index that never changes for a thread moves to the top; loops then add constants."""
+    head = tuple(statement for statement in launch.body if isinstance(statement, Let))
+    fixed = {*launch.block_index, *launch.thread_index, *(let.name for let in head)}
+    namer = _Addresses(frozenset(var for var in fixed if isinstance(var, Var)), labels)
+    body = namer.block(launch.body[len(head) :])
+    places = (*head, *namer.places)
+    opening = (Comment("Where this thread works"), *places) if places else ()
+    starts = (Comment("Where its accesses start"), *namer.starts) if namer.starts else ()
+    return replace(launch, body=(*opening, *starts, *body))
+
+
+class _Addresses:
+    def __init__(self, fixed: frozenset[Var], labels: Mapping[Index, str]) -> None:
+        self.fixed, self.labels = fixed, labels
+        self.vars: dict[Index, Var] = {}
+        self.places: list[Let] = []
+        self.starts: list[Let] = []
+        self.origin = Origin()
+
+    def block(self, block: Block) -> Block:
+        return tuple(thread.map_blocks(self.statement(statement), self.block) for statement in block)
+
+    def statement(self, statement: Statement) -> Statement:
+        self.origin = statement.origin
+        match statement:
+            case Store(buffer, offset, value):
+                return replace(statement, offset=self.offset(buffer, offset, "to"), value=self.value(value))
+            case Copy(target, to, source, start, _, when):
+                to, start = self.offset(target, to, "to"), self.offset(source, start, "from")
+                return replace(statement, target_offset=to, source_offset=start, when=self.value(when))
+        return thread.map_expressions(statement, self.value)
+
+    def offset(self, buffer: Buffer, offset: Index, role: str) -> Index:
+        return self.index(offset, f"{buffer.name}_{role}")
+
+    def value(self, root: Expr) -> Expr:
+        done: dict[Expr, Expr] = {}
+
+        def visit(node: Expr) -> Expr:
+            if node not in done:
+                if isinstance(node, Load) and isinstance(node.source, Buffer):
+                    done[node] = Load(node.source, (self.offset(node.source, node.indices[0], "from"),))
+                else:
+                    done[node] = (
+                        self.index(node, "") if isinstance(node, Index) else expr.map_children(node, visit)
+                    )
+            return done[node]
+
+        return visit(root)
+
+    def is_fixed(self, atom: Atom) -> bool:
+        return atom.vars <= self.fixed and not any(isinstance(x, Computed) for x in index(atom).atoms())
+
+    def index(self, value: Index, name: str) -> Index:
+        def moving(atom: Atom) -> IndexLike:
+            if isinstance(atom, Computed):
+                return Computed(self.value(atom.value), atom.lo, atom.hi)
+            return atom.rebuild(*(self.index(operand, "") for operand in atom.operands))
+
+        still = value.part(self.is_fixed)
+        start = still.replace(self.label)
+        if len(start.terms) > 1 or any(atom.operands for atom, _ in start.terms):
+            leader = min(start.terms[0][0].vars, key=lambda var: var.name).name.split("_")[0]
+            start = index(self.define(name or f"{leader}_first", start, self.starts))
+        return start + (value - still).replace(moving)
+
+    def label(self, atom: Atom) -> Var | None:
+        name = self.labels.get(index(atom))
+        return self.define(name, index(atom), self.places) if name else None
+
+    def define(self, name: str, value: Index, section: list[Let]) -> Var:
+        if value not in self.vars:
+            self.vars[value] = Var(name, value.hi - value.lo + 1, value.lo)
+            section.append(Let(self.vars[value], value, origin=self.origin))
+        return self.vars[value]
+
+
+def name_values(launch: Launch) -> Launch:
+    """A value that a store uses twice is computed before it, unless only a condition makes that safe."""
+
+    def block(statements: Block) -> Block:
+        return tuple(new for old in statements for new in _with_names(thread.map_blocks(old, block)))
+
+    return replace(launch, body=block(launch.body))
+
+
+def _with_names(statement: Statement) -> Iterator[Statement]:
+    if not isinstance(statement, Store):
+        yield statement
+        return
+    nodes = list(expr.walk(statement.value))
+    uses = Counter(child for node in nodes for child in node.children)
+    certain = {statement.value}
+    for node in reversed(nodes):
+        if node in certain:
+            certain.update(child for child, guard in expr.guarded_children(node) if guard is TRUE)
+    new: dict[Expr, Expr] = {}
+    for node in nodes:
+        new[node] = expr.map_children(node, new.__getitem__)
+        from_memory = (
+            isinstance(node, Load) and isinstance(node.source, Buffer) and node.source.scope != "local"
+        )
+        if uses[node] > 1 and node in certain and (isinstance(node, Op) or from_memory):
+            name = expr.named(f"{node.source.name}_value" if isinstance(node, Load) else "value", node.dtype)
+            yield Let(name, new[node], origin=statement.origin)
+            new[node] = name
+    yield replace(statement, value=new[statement.value])

@@ -1,0 +1,167 @@
+"""Turns one tile statement into a thread's loops, with wide accesses where its layout has a vector."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import FALSE, TRUE, Load, Op, all_of
+from nautilus.ir.index import Var, flatten, index
+from nautilus.ir.layout import CHUNK_BYTES, Layout
+from nautilus.ir.node import Expr
+from nautilus.ir.origin import Origin
+from nautilus.ir.thread import Block, Buffer, Copy, Declare, For, If, Statement, Store
+from nautilus.lower.vectors import is_contiguous, is_uniform
+
+_LEAST_ASYNC_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Work:
+    """A statement in one thread's terms: `target` and the loads in `value` are buffer accesses."""
+
+    target: Load
+    value: Expr
+    conditions: tuple[Expr, ...]
+    layout: Layout  # of which only the loops matter now
+    origin: Origin
+
+    @property
+    def element(self) -> Var:
+        """The vector's loop; one of a single iteration if there is none, or its mask would cut through it."""
+        vector = self.layout.vector
+        whole = vector and all(is_uniform(condition, vector) for condition in self.conditions)
+        return vector if vector and whole and vector.extent.bit_count() == 1 else Var("element", 1)
+
+    def through(self, name: str) -> tuple[Buffer, Work, Work]:
+        """In two halves, with registers between them."""
+        loops = self.layout.loops
+        held = Buffer(name, self.target.dtype, (self.layout.slots,), "local")
+        slot = Load(held, (flatten(loops, (loop.extent for loop in loops)),))
+        return held, replace(self, target=slot), replace(self, value=slot)
+
+
+def emit(work: Work) -> Block:
+    element = work.element
+    if element.extent == 1:
+        return loops_around(work, (_store(work.target, work.value, work.origin),), None)
+    return loops_around(work, _as_copy(work, element) or _by_element(work, element), element)
+
+
+def emit_asynchronous(work: Work) -> Block | None:
+    """As cp.async, if it is nothing but a copy of aligned runs of at least 4 bytes."""
+    element = work.element
+    copies = _as_copy(work, element, asynchronous=True)
+    if not copies or element.extent * dtypes.size_of(work.target.dtype) < _LEAST_ASYNC_BYTES:
+        return None
+    return loops_around(work, copies, element)
+
+
+def loops_around(work: Work, body: Block, element: Var | None) -> Block:
+    """Each condition goes outside every loop on which it does not depend."""
+    if FALSE in work.conditions:
+        return ()
+    loops = [loop for loop in work.layout.loops if loop is not element and loop.extent > 1]
+    at_depth: list[list[Expr]] = [[] for _ in range(len(loops) + 1)]
+    deepest = 0
+    for condition in work.conditions:
+        depth = max((number + 1 for number, loop in enumerate(loops) if loop in condition.vars), default=0)
+        deepest = max(deepest, depth)
+        # One that reads memory may rely on those before it.
+        at_depth[deepest if expr.loads(condition) else depth].append(_first(condition, element))
+    for depth in reversed(range(len(loops) + 1)):
+        body = guarded(all_of(at_depth[depth]), body, work.origin)
+        if depth:
+            loop = loops[depth - 1]
+            body = (For(loop, body, loop in work.layout.unrolled or None, origin=work.origin),)
+    return body
+
+
+def guarded(condition: Expr, body: Block, origin: Origin) -> Block:
+    if condition is FALSE or not body:
+        return ()
+    return body if condition is TRUE else (If(condition, body, origin=origin),)
+
+
+def _as_copy(work: Work, element: Var, asynchronous: bool = False) -> Block:
+    source, when = work.value, TRUE
+    while (
+        isinstance(source, Op)
+        and source.name == "where"
+        and source.operands[2] is expr.const(0, source.dtype)
+    ):
+        when, source = all_of([when, source.operands[0]]), source.operands[1]
+    if not (
+        isinstance(source, Load) and _is_run(source, when, element) and _is_run(work.target, TRUE, element)
+    ):
+        return ()
+    if _buffer(source).scope == _buffer(work.target).scope == "local":
+        return ()
+    return _copies(work.target, source, when, element, work.origin, asynchronous)
+
+
+def _by_element(work: Work, element: Var) -> Block:
+    """Wide loads into registers, the arithmetic element by element, and a wide store."""
+    before: list[Statement] = []
+    after: Block = ()
+    held: dict[Expr, Expr] = {}
+
+    def registers_for(access: Load) -> Load:
+        buffer = Buffer(f"{access.source.name}_vector", access.dtype, (element.extent,), "local")
+        before.append(Declare(buffer, origin=work.origin))
+        return Load(buffer, (index(element),))
+
+    reads = expr.guarded_loads(work.value)
+    places = Counter(load for load, _ in reads)
+    for load, guard in reads:
+        if (load, TRUE) in reads:
+            guard, places[load] = TRUE, 1
+        usable = load not in held and places[load] == 1 and not expr.loads(guard)
+        if usable and _buffer(load).scope != "local" and _is_run(load, guard, element):
+            held[load] = vector = registers_for(load)
+            before += _copies(vector, load, guard, element, work.origin)
+    target = work.target
+    if _buffer(target).scope != "local" and _is_run(target, TRUE, element):
+        target = registers_for(work.target)
+        after = _copies(work.target, target, TRUE, element, work.origin)
+    store = _store(target, expr.rewrite(work.value, held.get), work.origin)
+    return (*before, For(element, (store,), unroll=True, origin=work.origin), *after)
+
+
+def _copies(
+    target: Load, source: Load, when: Expr, element: Var, origin: Origin, asynchronous: bool = False
+) -> Block:
+    count = min(element.extent, CHUNK_BYTES // dtypes.size_of(target.dtype))
+    to, start = (expr.as_index(_first(access.indices[0], element)) for access in (target, source))
+    when = _first(when, element)
+    return tuple(
+        Copy(
+            _buffer(target),
+            to + done,
+            _buffer(source),
+            start + done,
+            count,
+            when,
+            asynchronous,
+            origin=origin,
+        )
+        for done in range(0, element.extent, count)
+    )
+
+
+def _is_run(access: Load, when: Expr, element: Var) -> bool:
+    return is_contiguous(access.indices[0], element) and is_uniform(when, element)
+
+
+def _first(value: Expr, element: Var | None) -> Expr:
+    return expr.substitute(value, {element: 0}) if element else value
+
+
+def _buffer(access: Load) -> Buffer:
+    assert isinstance(access.source, Buffer)
+    return access.source
+
+
+def _store(target: Load, value: Expr, origin: Origin) -> Store:
+    return Store(_buffer(target), target.indices[0], value, origin=origin)

@@ -1,0 +1,21 @@
+"""Whether the iterations of a loop can share one wide access."""
+
+from nautilus.ir import expr
+from nautilus.ir.index import Index, Var
+from nautilus.ir.node import Expr
+
+
+def is_contiguous(offset: Index, element: Var) -> bool:
+    """Whether `offset` walks through one aligned run of memory as `element` counts up."""
+    start = offset - element
+    return element not in start.vars and start.alignment % element.extent == 0
+
+
+def is_uniform(condition: Expr, element: Var) -> bool:
+    """Whether `condition` is the same for every `element`, as `4 * x + element < 4 * n` is."""
+    if element not in condition.vars:
+        return True
+    if (slack := expr.slack(condition)) is not None:
+        return element not in (slack // element.extent).vars
+    joins = isinstance(condition, expr.Op) and condition.name in expr.LOGICAL
+    return joins and all(is_uniform(part, element) for part in condition.children)

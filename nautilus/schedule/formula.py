@@ -1,0 +1,171 @@
+"""Cuts the Math level into formulas with at most one reduction each, at the top."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import COMBINERS, FALSE, TRUE, Load, Op, Reduce, all_of, cast, op
+from nautilus.ir.index import IndexLike, Var, index
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor
+
+_KINDS = {combiner: kind for kind, combiner in COMBINERS.items()}
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`term` at each of `axes`; or with a combiner, its reduction over `reduce_axes` where `where` holds.
+
+    The result is converted to the type of the stage's tensor.
+    """
+
+    axes: tuple[Var, ...]
+    term: Expr
+    combiner: str | None = None
+    reduce_axes: tuple[Var, ...] = ()
+    where: Expr = TRUE
+
+    @property
+    def loads(self) -> list[Load]:
+        return expr.loads(self.term, self.where)
+
+    @property
+    def copied(self) -> Tensor | None:
+        """The tensor that this copies element for element, if it does nothing else."""
+        match self.term:
+            case Load(Tensor() as source, indices) if not self.combiner:
+                return source if indices == tuple(map(index, self.axes)) else None
+        return None
+
+    @property
+    def rounds_by_order(self) -> bool:
+        return self.combiner in ("add", "mul") and self.term.dtype in dtypes.FLOATS
+
+    def map(self, change: Callable[[Expr], Expr]) -> Formula:
+        return replace(self, term=change(self.term), where=change(self.where))
+
+    def at(self, values: Mapping[Var, IndexLike]) -> Formula:
+        return self.map(lambda part: expr.substitute(part, values))
+
+    def as_tensor(self, name: str, dtype: str | None = None, line: int | None = None) -> Tensor:
+        body = self.term
+        if self.combiner:
+            body = Reduce(_KINDS[self.combiner], self.term, self.reduce_axes, self.where)
+        dtype = dtype or body.dtype
+        return Tensor(
+            name, tuple(axis.extent for axis in self.axes), dtype, self.axes, cast(body, dtype), line
+        )
+
+
+@dataclass(frozen=True)
+class Piece:
+    tensor: Tensor
+    formula: Formula
+    compared: bool = False  # its values are searched for again, so all readers must see the same bits
+
+
+def pieces(tensor: Tensor, name: str) -> Iterator[Piece]:
+    """The formula of `tensor`, after one for each reduction that is nested in it."""
+    assert tensor.body
+    cutter = _Cutter(name, tensor.line)
+    match tensor.body:
+        case Op("cast", (Reduce() as whole,)) | (Reduce() as whole) if whole.kind in COMBINERS:
+            formula = cutter.reduction(whole, tensor.axis, TRUE)
+        case body:
+            formula = Formula(tensor.axis, cutter.cut(body, tensor.axis, TRUE))
+    yield from cutter.found
+    yield Piece(tensor, formula)
+
+
+class _Cutter:
+    def __init__(self, name: str, line: int | None) -> None:
+        self.name, self.line = name, line
+        self.found: list[Piece] = []
+        self.done: dict[tuple[Expr, Expr], Expr] = {}
+
+    def cut(self, node: Expr, scope: tuple[Var, ...], guard: Expr) -> Expr:
+        """`node` with loads in place of its reductions. It is evaluated only where `guard` holds."""
+        if (node, guard) not in self.done:
+            if isinstance(node, Reduce):
+                self.done[node, guard] = self.hoist(node, scope, guard)
+            else:
+                guards = _guards_on_indices(node, guard)
+                self.done[node, guard] = expr.map_children(
+                    node, lambda child: self.cut(child, scope, guards.get(child, guard))
+                )
+        return self.done[node, guard]
+
+    def reduction(self, node: Reduce, axes: tuple[Var, ...], guard: Expr) -> Formula:
+        scope = axes + node.axes
+        where = all_of([guard, self.cut(node.where, scope, guard)])
+        term = self.cut(node.term, scope, all_of([guard, _on_indices(node.where)]))
+        if any(axis.extent == 0 for axis in node.axes):
+            where = FALSE
+        return Formula(axes, term, COMBINERS[node.kind], node.axes, where)
+
+    def hoist(self, node: Reduce, scope: tuple[Var, ...], guard: Expr) -> Expr:
+        # The guard may be what keeps the reduction's loads in bounds, so the part that bears on it goes along.
+        guard = _bearing_on(node.vars, guard)
+        axes = tuple(axis for axis in dict.fromkeys(scope) if axis in node.vars | guard.vars)
+        if node.kind in COMBINERS:
+            return self.stage(node.kind, self.reduction(node, axes, guard))
+        return self.first_best(node, axes, guard)
+
+    def first_best(self, node: Reduce, axes: tuple[Var, ...], guard: Expr) -> Expr:
+        """An argmax is the least index at which the maximum stands; with a NaN, that is the first NaN."""
+        kind, (axis,) = node.kind.removeprefix("arg"), node.axes
+        best = self.reduction(Reduce(kind, node.term, node.axes, node.where), axes, guard)
+        term = best.term
+        if term.dtype in dtypes.FLOATS and not _is_stored(term):  # arithmetic may round two ways
+            kept = op("where", best.where, term, expr.const(0, term.dtype))
+            term = self.stage("term", Formula((*axes, axis), kept), compared=True)
+        hit = op("or", op("eq", term, self.stage(kind, replace(best, term=term))), op("ne", term, term))
+        first = self.stage("first", Formula(axes, index(axis), "min", (axis,), all_of([best.where, hit])))
+        return op("where", op("lt", first, index(axis.extent)), first, index(0))
+
+    def stage(self, role: str, formula: Formula, compared: bool = False) -> Expr:
+        tensor = formula.as_tensor(f"{self.name}_{role}", line=self.line)
+        self.found.append(Piece(tensor, formula, compared))
+        return Load(tensor, tuple(map(index, formula.axes)))
+
+
+def _is_stored(term: Expr) -> bool:
+    """Whether the term is read from an input or from a reduction's result, neither of which is inlined."""
+    match term:
+        case Op("cast", (inner,)):
+            return _is_stored(inner)
+        case Load(Tensor(body=None | Reduce())):
+            return True
+    return False
+
+
+def _guards_on_indices(node: Expr, guard: Expr) -> dict[Expr, Expr]:
+    guards: dict[Expr, Expr] = {}
+    for child, condition in expr.guarded_children(node):
+        own = all_of([guard, _on_indices(condition)])
+        guards[child] = op("or", guards[child], own) if child in guards else own
+    return guards
+
+
+def _on_indices(condition: Expr, holds: bool = True) -> Expr:
+    """What follows for the indices alone if `condition` is `holds`. Data never keeps a load in bounds."""
+    if not any(isinstance(node, Load | Reduce) for node in expr.walk(condition)):
+        return condition if holds else op("not", condition)
+    match condition:
+        case Op("not", (inner,)):
+            return _on_indices(inner, not holds)
+        case Op("and" | "or" as joint, parts):
+            return op("and" if (joint == "and") == holds else "or", *(_on_indices(x, holds) for x in parts))
+    return TRUE
+
+
+def _bearing_on(variables: frozenset[Var], guard: Expr) -> Expr:
+    parts = expr.conjuncts(guard)
+    while True:
+        kept = [part for part in parts if part.vars & variables or not part.vars]
+        reached = variables.union(*(part.vars for part in kept))
+        if reached == variables:
+            return all_of(kept)
+        variables = reached

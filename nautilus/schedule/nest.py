@@ -1,0 +1,73 @@
+"""The Schedule level's printer: the loop nest, as Python would read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nautilus.ir import expr
+from nautilus.ir.expr import SYMBOLS, TRUE, Load
+from nautilus.ir.node import Expr
+from nautilus.ir.origin import Origin
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule.loops import Loop
+from nautilus.schedule.placement import Placed, Placement, place
+from nautilus.schedule.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class NestLine:
+    depth: int
+    text: str
+    origin: Origin
+    unit: str | None = None  # for a loop, what it is bound to
+
+    @property
+    def indented(self) -> str:
+        return "  " * self.depth + self.text
+
+
+def nest_lines(schedule: Schedule) -> list[NestLine]:
+    return [line for launch in place(schedule) for line in _stage_lines(launch, launch.root, 0)]
+
+
+def _stage_lines(launch: Placement, placed: Placed, depth: int) -> Iterator[NestLine]:
+    stage = placed.stage
+    note = ""
+    if placed.region:
+        shape = " × ".join(str(axis.extent) for axis in placed.region.axes) or "1"
+        share = f", {placed.region.size} a thread" if placed.region.layout else ""
+        note = f"  # {shape} in {'shared memory' if stage.scope == 'shared' else 'registers'}{share}"
+    for loop, var in placed.vars.items():
+        remark = _remark(loop, placed.layout is None and var in placed.axes)
+        text = f"for {loop} in range({var.extent}):{f'  # {remark}' if remark else ''}"
+        yield NestLine(depth, text, stage.origin(loop), loop.unit)
+        depth += 1
+        for guest in launch.guests(placed, loop):
+            yield from _stage_lines(launch, guest, depth)
+    yield NestLine(depth, _statement(placed) + note, stage.origin())
+
+
+def _remark(loop: Loop, cooperates: bool) -> str:
+    if loop.pipeline_stages > 1:
+        return f"pipelined, {loop.pipeline_stages} stages"
+    if cooperates:
+        return "shared out among the threads"
+    return loop.unit or {"unroll": "unrolled", "vectorize": "vectorized", "serial": ""}[loop.mode]
+
+
+def _statement(placed: Placed) -> str:
+    stage, formula = placed.stage, placed.stage.formula
+
+    def renamed(node: Expr) -> Expr | None:
+        if isinstance(node, Load) and isinstance(node.source, Tensor):
+            name = stage.schedule.names[node.source]
+            return Load(Tensor(name, node.source.shape, node.dtype), node.indices)
+        return None
+
+    formula = formula.map(lambda part: expr.rewrite(part, renamed))
+    target = f"{stage.name}[{', '.join(axis.name for axis in formula.axes) or '()'}]"
+    condition = "" if formula.where is TRUE else f"if {formula.where}: "
+    if formula.combiner in ("max", "min"):
+        return f"{condition}{target} = {formula.combiner}({target}, {formula.term})"
+    return f"{condition}{target} {SYMBOLS.get(formula.combiner or '', '')}= {formula.term}"

@@ -1,0 +1,294 @@
+"""Places every stage: which region it covers, how long its loops are, and its formula in their terms.
+
+Stages are placed from the last to the first, since a stage that is computed inside another covers what its
+readers need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+
+from nautilus.errors import ScheduleError
+from nautilus.ir import expr
+from nautilus.ir.expr import TRUE, at_most
+from nautilus.ir.index import Atom, Fused, Index, IndexLike, Var, flatten, index, unfuse
+from nautilus.ir.layout import Layout, ThreadVar
+from nautilus.ir.names import Namer
+from nautilus.ir.node import Expr
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS, VIRTUAL_THREAD, Loop, Resolved, below
+from nautilus.schedule.region import Coordinates, Region, cover
+from nautilus.schedule.schedule import Schedule
+from nautilus.schedule.stage import Stage
+
+
+@dataclass(eq=False)
+class Placed:
+    stage: Stage
+    region: Region | None  # None for the stage that a launch writes to global memory
+    enclosing: tuple[Var, ...]  # the block indices and the serial loops around it
+    vars: dict[Loop, Var] = field(default_factory=dict)  # empty if it follows its region's axes instead
+    serial: tuple[Loop, ...] = ()  # the loops that have other statements inside; the rest are its layout's
+    axes: tuple[Var, ...] = ()  # of its statement
+    reduced: frozenset[Var] = frozenset()  # those of `axes` that are reduced over
+    layout: Layout | None = None  # None leaves the choice to the lowering
+    position: Coordinates = ()  # in its tile, or in global memory
+    formula: Formula = field(init=False)  # in `enclosing`, `serial` and `axes`
+    in_tile: list[Expr] = field(default_factory=list)  # false where a split overshoots
+    in_tensor: list[Expr] = field(default_factory=list)  # false where the tile hangs over the tensor's edge
+    labels: dict[Index, str] = field(default_factory=dict)
+    reorders: bool = False  # its reduction takes the terms in another order than the formula's
+
+    def around(self, loop: Loop) -> tuple[Var, ...]:
+        """The variables that stand still during one iteration of `loop`."""
+        outside = self.stage.tree.leaves[: self.stage.tree.leaves.index(loop) + 1]
+        return (*self.enclosing, *(self.vars[own] for own in self.serial if own in outside))
+
+    @property
+    def accumulates_in_place(self) -> bool:
+        return self.stage.scope == "local" and self.stage.tensor.dtype == self.stage.formula.term.dtype
+
+
+@dataclass(eq=False)
+class Placement:
+    """The stages of one launch, each after those that it reads."""
+
+    stages: list[Placed] = field(default_factory=list)
+    thread_vars: dict[tuple[int, int], ThreadVar] = field(default_factory=dict)
+
+    @property
+    def root(self) -> Placed:
+        return self.stages[-1]
+
+    def of(self, stage: Stage) -> Placed | None:
+        return next((placed for placed in self.stages if placed.stage is stage), None)
+
+    def guests(self, placed: Placed, loop: Loop) -> list[Placed]:
+        return [guest for guest in self.stages if guest.stage.host == (placed.stage, loop)]
+
+    def make_var(self, loop: Loop, extent: int) -> Var:
+        """Stages that bind as many threads share a variable, so that their layouts can be compared."""
+        if loop.unit not in THREAD_UNITS:
+            return Var(loop.name, extent)
+        dimension = THREAD_UNITS.index(loop.unit)
+        return self.thread_vars.setdefault((dimension, extent), ThreadVar(loop.name, extent, dimension))
+
+
+def place(schedule: Schedule) -> list[Placement]:
+    """The launches in order. A stage that nothing needs, or that has no elements, gets none."""
+    launches: list[Placement] = []
+    for stage, formula in reversed(schedule.expanded().items()):
+        reads = list(_reads_of(stage, launches))
+        if not reads and stage.tensor not in schedule.outputs:
+            continue
+        if stage.host:
+            launch, placed = _attach(stage, reads, launches)
+        else:
+            if stage.scope != "global":
+                remedy = f's["{stage.name}"].compute_at(...) says in which loop of its reader it is filled.'
+                raise refusal(stage, f"{stage.name} is in {stage.scope} memory but in no launch.", remedy)
+            if not stage.tensor.size:
+                continue
+            launch, placed = Placement(), Placed(stage, None, ())
+            launches.insert(0, launch)
+        _Placer(launch, placed, formula).run()
+        launch.stages.insert(0, placed)
+    return launches
+
+
+def refusal(stage: Stage, cause: str, remedy: str = "", loop: Loop | None = None) -> ScheduleError:
+    """An error that points at the last step to touch the loop or the stage."""
+    error = ScheduleError(cause, remedy)
+    error.step = max((loop or stage).steps, default=None)
+    return error
+
+
+def _reads_of(stage: Stage, launches: list[Placement]) -> Iterator[tuple[Placed, Coordinates]]:
+    for launch in launches:
+        for placed in launch.stages:
+            yield from (
+                (placed, load.indices) for load in placed.formula.loads if load.source is stage.tensor
+            )
+
+
+def _attach(
+    stage: Stage, reads: list[tuple[Placed, Coordinates]], launches: list[Placement]
+) -> tuple[Placement, Placed]:
+    assert stage.host
+    host_stage, loop = stage.host
+    for reader, _ in reads:
+        if not _is_inside(reader.stage, host_stage, loop):
+            cause = (
+                f"{stage.name} is computed at {loop} of {host_stage.name}, but {reader.stage.name} reads it"
+            )
+            remedy = f"Compute {stage.name} further out, or {reader.stage.name} further in."
+            raise refusal(stage, f"{cause} outside that loop.", remedy)
+    launch, host = next((launch, host) for launch in launches if (host := launch.of(host_stage)))
+    enclosing = host.around(loop)
+    layouts = [reader.layout for reader, _ in reads]
+    places = None
+    if stage.scope == "local" and all(layouts) and not stage.binds_elements and not stage.cooperation:
+        places = {axis: at for layout in layouts if layout for axis, at in layout.places.items()}
+    region = cover([indices for _, indices in reads], enclosing, [axis.name for axis in stage.axis], places)
+    return launch, Placed(stage, region, enclosing)
+
+
+def _is_inside(stage: Stage, host: Stage, loop: Loop) -> bool:
+    if stage is host or not stage.host:
+        return stage is host
+    if stage.host[0] is host:
+        return host.tree.leaves.index(stage.host[1]) >= host.tree.leaves.index(loop)
+    return _is_inside(stage.host[0], host, loop)
+
+
+class _Placer:
+    """Fills in one `Placed`."""
+
+    def __init__(self, launch: Placement, placed: Placed, formula: Formula) -> None:
+        self.launch, self.placed, self.formula = launch, placed, formula
+        self.stage, self.region = placed.stage, placed.region
+        self.inner: set[Var] = set()  # the variables of the layout
+        self.axes: dict[Index, Var] = {}  # the statement's, by their place
+        self.namer = Namer()
+
+    def run(self) -> None:
+        placed, stage, region = self.placed, self.stage, self.region
+        whole_tile = not (region and region.layout and self.formula.combiner)
+        reduction = (
+            self.follow_region(region) if region and stage.loops_are_untouched and whole_tile else None
+        )
+        if reduction is None:
+            reduction = self.follow_loops()
+        values, inside = reduction
+        coordinates = placed.position
+        if region:
+            along = dict(zip(region.axes, placed.position, strict=True))
+            coordinates = tuple(at.substitute(along) for at in region.coordinates)
+        for at, extent in zip(coordinates, stage.tensor.shape, strict=True):
+            placed.in_tensor += [bound for bound in (at_most(0, at), below(at, extent)) if bound is not TRUE]
+        if not region:
+            placed.in_tile = [bound for bound in placed.in_tile if bound not in placed.in_tensor]
+        formula = self.formula
+        formula = formula.at(dict(zip(formula.axes + formula.reduce_axes, coordinates + values, strict=True)))
+        where = expr.all_of([*inside, formula.where])
+        placed.formula = Formula(placed.axes, formula.term, formula.combiner, (), where)
+
+    def follow_region(self, region: Region) -> tuple[Coordinates, list[Expr]]:
+        """A stage whose loops were left alone works on its whole tile at once."""
+        reduced = tuple(Var(axis.name, max(axis.extent, 1)) for axis in self.formula.reduce_axes)
+        self.placed.position = tuple(map(index, region.axes))
+        self.placed.axes, self.placed.reduced = region.axes + reduced, frozenset(reduced)
+        self.placed.layout, self.placed.reorders = region.layout, bool(reduced)
+        return tuple(map(index, reduced)), []
+
+    def follow_loops(self) -> tuple[Coordinates, list[Expr]]:
+        """Returns the values of the reduction's axes, and the conditions that keep them in range."""
+        placed, stage, region = self.placed, self.stage, self.region
+        extents = [axis.extent for axis in self.formula.axes + self.formula.reduce_axes]
+        if region:
+            walked = map(region.walks, range(len(stage.axis)))
+            extents[: len(stage.axis)] = [prod(var.extent for var in digits) for digits in walked]
+        resolved = stage.tree.resolve(stage.tree.extents(extents), self.launch.make_var)
+        placed.vars = resolved.vars
+        self.sort_loops(resolved)
+
+        position = tuple(resolved.values[loop] for loop in stage.axis)
+        names = [loop.name for loop in stage.axis]
+        if region:
+            position, names = region.position(position), [axis.name for axis in region.axes]
+        placed.position = tuple(map(self.in_axes, position, names))
+        overshoots = resolved.overshoots.items()
+        placed.in_tile = [self.condition(bound, loop) for loop, bound in overshoots if not loop.reduces]
+        spatial = set(self.axes.values())
+        values = tuple(self.in_axes(resolved.values[loop], loop.name) for loop in stage.reduce_axis)
+        inside = [self.condition(bound, loop) for loop, bound in overshoots if loop.reduces]
+        placed.reorders = bool(placed.reduced) or not self.reduces_in_order(resolved)
+        if self.inner or not stage.cooperation:
+            placed.axes = tuple(self.axes.values())
+            placed.reduced = frozenset(placed.axes) - spatial
+            placed.layout = self.layout(resolved)
+        return values, inside
+
+    def sort_loops(self, resolved: Resolved) -> None:
+        """Each loop is a block index, a serial loop, a digit of the layout, or an axis left to cooperate."""
+        placed, stage, leaves = self.placed, self.stage, self.stage.tree.leaves
+        cut = max((number + 1 for number, loop in enumerate(leaves) if stage.guests(loop)), default=0)
+        if (
+            self.formula.combiner and not placed.accumulates_in_place
+        ):  # an accumulator starts at the reduction
+            cut = max(cut, next((number for number, loop in enumerate(leaves) if loop.reduces), len(leaves)))
+        if stage.cooperation:
+            first = stage.cooperation.first
+            free = leaves[leaves.index(first) :] if first else [loop for loop in leaves if loop.is_walked]
+            for loop in leaves:
+                if loop.unit in (*THREAD_UNITS, VIRTUAL_THREAD) or (loop in free and stage.guests(loop)):
+                    cause = f"{stage.name} leaves its threads to cooperate, so {loop} cannot be bound or host"
+                    raise refusal(stage, f"{cause} a stage.", "Use one or the other.", loop)
+            free = [loop for loop in free if loop.is_walked]
+            cut = leaves.index(free[0]) if free else len(leaves)
+            placed.axes = tuple(resolved.vars[loop] for loop in free)
+            placed.reduced = frozenset(resolved.vars[loop] for loop in free if loop.reduces)
+        placed.serial = tuple(loop for loop in leaves[:cut] if loop.unit is None)
+        blocks = [loop for loop in leaves if loop.unit in BLOCK_UNITS]
+        if blocks and self.region:
+            cause = f"{stage.name} is computed inside a block, so its {blocks[0]} cannot be bound to blocks."
+            raise refusal(stage, cause, "Bind it to threads, or use compute_root.", blocks[0])
+        placed.enclosing += tuple(resolved.vars[loop] for loop in blocks)
+        if not stage.cooperation:
+            self.inner = {var for loop, var in resolved.vars.items() if loop not in (*blocks, *placed.serial)}
+            self.inner.update(self.inherited_threads(resolved))
+        placed.labels = {
+            at: loop.name for loop, at in resolved.values.items() if at.atom and at.atom.operands
+        }
+
+    def reduces_in_order(self, resolved: Resolved) -> bool:
+        extents = [max(axis.extent, 1) for axis in self.formula.reduce_axes]
+        position = unfuse(flatten((resolved.values[loop] for loop in self.stage.reduce_axis), extents))
+        walked = [var for loop, var in resolved.vars.items() if loop.reduces and not loop.unit and var.hi]
+        return [atom for atom, _ in position.terms] == walked
+
+    def inherited_threads(self, resolved: Resolved) -> list[ThreadVar]:
+        inherited = self.region.layout.thread_vars if self.region and self.region.layout else []
+        for loop in resolved.vars:
+            if loop.unit in [THREAD_UNITS[var.dimension or 0] for var in inherited]:
+                cause = f"Each {loop.unit} already has its own elements of {self.stage.name}, so they cannot"
+                raise refusal(
+                    self.stage, f"{cause} also share {loop}.", "Bind it to another dimension.", loop
+                )
+        return inherited
+
+    def layout(self, resolved: Resolved) -> Layout:
+        walked = [
+            loop for loop in self.stage.tree.leaves if loop.is_walked and loop not in self.placed.serial
+        ]
+        for loop in self.stage.tree.leaves:
+            if loop.mode == "vectorize" and loop not in walked[-1:]:
+                cause = (
+                    f"Only the innermost loop can be vectorized, with nothing computed at it; {loop} is not."
+                )
+                raise refusal(self.stage, cause, "Reorder it to the inside.", loop)
+        return Layout(
+            {axis: at for at, axis in self.axes.items()},
+            tuple(resolved.vars[loop] for loop in walked),
+            frozenset(resolved.vars[loop] for loop in walked if loop.mode != "serial" or loop.unit),
+            next((resolved.vars[loop] for loop in walked if loop.mode == "vectorize"), None),
+        )
+
+    def in_axes(self, value: Index, name: str) -> Index:
+        """With an axis of the statement in the place of the layout's digits."""
+
+        def is_digit(atom: Atom) -> bool:
+            return atom.vars <= self.inner and not any(isinstance(x, Fused) for x in index(atom).atoms())
+
+        def inside(atom: Atom) -> IndexLike:
+            return atom.rebuild(*(self.in_axes(operand, name) for operand in atom.operands))
+
+        digits = value.part(is_digit)
+        if digits.terms and digits not in self.axes:
+            self.axes[digits] = Var(self.namer(name), digits.hi - digits.lo + 1, digits.lo)
+        return (value - digits).replace(inside) + self.axes.get(digits, 0)
+
+    def condition(self, bound: Expr, loop: Loop) -> Expr:
+        return expr.map_indices(bound, lambda value: self.in_axes(value, loop.name))

@@ -1,0 +1,309 @@
+"""The schedule: every stage's record, the primitives that add stages, and the trace of how it came about."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nautilus.errors import LimitError, ScheduleError
+from nautilus.ir import expr
+from nautilus.ir.expr import Load, all_of, less, op
+from nautilus.ir.index import Var, index
+from nautilus.ir.names import Namer
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor, distinct_names, in_order
+from nautilus.schedule.formula import Formula, pieces
+from nautilus.schedule.loops import Loop
+from nautilus.schedule.primitive import ThreadAxis, one_of, primitive, primitives_of, whole_number
+from nautilus.schedule.stage import SCOPES, LoopRef, Stage
+from nautilus.schedule.trace import Step, read_steps
+
+StageRef = Stage | Tensor | str
+MAX_INLINED_NODES = 20_000
+REORDERED = "sums and products are taken in another order"
+
+
+class Schedule:
+    """Starts as the plain loop nest: one launch of one thread for each stage."""
+
+    def __init__(self, outputs: Tensor | Iterable[Tensor]) -> None:
+        self.outputs = _computed_tensors(outputs)
+        self.trace: list[Step] = []
+        self.stages: list[Stage] = []  # each after those that it reads
+        self.freedoms: dict[str, None] = {}  # the numeric freedoms that primitives took
+        self.strict = False
+        self.names = distinct_names(in_order(self.outputs))
+        self._namer = Namer(self.names.values())
+        for tensor, name in list(self.names.items()):
+            for piece in pieces(tensor, name) if tensor.body else ():
+                if piece.tensor is not tensor:
+                    self.names[piece.tensor] = self._namer(piece.tensor.name)
+                self.stages.append(Stage(self, self.names[piece.tensor], piece.tensor, piece.formula))
+                self.stages[-1].compared = piece.compared
+
+    # Looking things up
+
+    def __getitem__(self, reference: StageRef) -> Stage:
+        tensor = self.tensor(reference)
+        if stage := self.producer(tensor):
+            return stage
+        remedy = f"cache_read({self.names[tensor]}, ...) gives a stage that copies it."
+        raise ScheduleError(f"{self.names[tensor]} is an input, so it has no loops.", remedy)
+
+    def tensor(self, reference: object) -> Tensor:
+        wanted = reference.tensor if isinstance(reference, Stage) else reference
+        if isinstance(wanted, Tensor):
+            if wanted not in self.names:
+                raise ScheduleError(f"The tensor {wanted.name} is not part of this schedule.")
+            return wanted
+        by_name = {name: tensor for tensor, name in self.names.items()}
+        return by_name[one_of(wanted, by_name, "tensor")]
+
+    def producer(self, source: object) -> Stage | None:
+        return next((stage for stage in self.stages if stage.tensor is source), None)
+
+    def readers(self, tensor: Tensor) -> list[Stage]:
+        return [stage for stage in self.stages if any(load.source is tensor for load in stage.formula.loads)]
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.trace
+
+    def expanded(self) -> dict[Stage, Formula]:
+        """The formula of each stage that is not inlined, with the inlined ones written into it."""
+        inlined: dict[object, Formula] = {}
+        formulas: dict[Stage, Formula] = {}
+
+        def expand(node: Expr) -> Expr | None:
+            if isinstance(node, Load) and (formula := inlined.get(node.source)):
+                return expr.cast(
+                    formula.at(dict(zip(formula.axes, node.indices, strict=True))).term, node.dtype
+                )
+            return None
+
+        for stage in self.stages:
+            formula = stage.formula.map(lambda part: expr.rewrite(part, expand)) if inlined else stage.formula
+            if inlined and sum(1 for _ in expr.walk(formula.term)) > MAX_INLINED_NODES:
+                cause = f"Inlining makes {stage.name} larger than {MAX_INLINED_NODES:,} operations."
+                raise LimitError(cause, "Store one of the stages that it reads.", stage.tensor.line)
+            if stage.inlined:
+                inlined[stage.tensor] = formula
+            else:
+                formulas[stage] = formula
+        return formulas
+
+    # Primitives that add a stage
+
+    @primitive
+    def cache_read(
+        self, tensor: StageRef, scope: str, readers: Sequence[StageRef], access: int | None = None
+    ) -> Tensor:
+        """A copy of `tensor` in "shared" or "local" memory, which `readers` use instead.
+
+        With `access`, only that one of their distinct reads does, counted from 0: X[i, k] * X[j, k] wants a
+        tile for each.
+        """
+        source, scope = self.tensor(tensor), one_of(scope, SCOPES, "scope")
+        stages, reads = self._reads(source, readers)
+        if access is not None:
+            reads = [reads[whole_number(access, "access", 0, len(reads) - 1)]]
+        axes = _axes_like(reads[0], source.shape)
+        root_name = self.names[source].removesuffix("_shared")
+        copy = self._add(
+            f"{root_name}_{scope}", Formula(axes, Load(source, tuple(map(index, axes)))), stages[0]
+        )
+        copy.declared_scope = scope
+        if producer := self.producer(source):
+            copy.data_shape = producer.data_shape
+        _redirect(stages, reads, copy.tensor)
+        return copy.tensor
+
+    @primitive
+    def cache_write(self, tensor: StageRef, scope: str) -> Tensor:
+        """A stage in "local" or "shared" memory that takes over the computing. `tensor` copies from it."""
+        stage, scope = self[tensor], one_of(scope, SCOPES, "scope")
+        if any(loop.reduces and loop.steps for loop in stage.tree.loops) or stage.guests():
+            cause = f"The reduction of {stage.name} has been scheduled, or a stage is computed inside it."
+            raise ScheduleError(cause, "Apply cache_write first, and schedule the stage that it returns.")
+        cache = self._add(f"{stage.name}_{scope}", stage.formula, stage)
+        cache.declared_scope = scope
+        stage.formula = Formula(stage.formula.axes, Load(cache.tensor, tuple(map(index, stage.formula.axes))))
+        stage.tree.drop_reduction()
+        return cache.tensor
+
+    @primitive
+    def rfactor(self, tensor: StageRef, axis: LoopRef, factor_axis: int = 0) -> Tensor:
+        """Keeps a partial result for each value of the reduction loop `axis`, in a new stage.
+
+        The partial results are independent, so blocks can share them out; `tensor` then only combines them.
+        The new axis stands at position `factor_axis`.
+        """
+        stage = self[tensor]
+        loop, formula = stage.leaf(axis), stage.formula
+        position = whole_number(factor_axis, "factor_axis", -len(formula.axes) - 1, len(formula.axes))
+        if not loop.reduces:
+            raise ScheduleError(f"{stage.name} does not reduce over {loop}.", "Name a loop of its reduction.")
+        if any(leaf.reduces and (leaf.unit or stage.guests(leaf)) for leaf in stage.tree.leaves):
+            cause = f"A reduction loop of {stage.name} is bound, or a stage is computed at one."
+            raise ScheduleError(cause, "Apply rfactor before bind and compute_at.")
+        extents = stage.tree.extents(var.extent for var in formula.axes + formula.reduce_axes)
+        resolved = stage.tree.resolve(extents, lambda leaf, extent: Var(leaf.name, extent))
+        values = zip(formula.reduce_axes, stage.reduce_axis, strict=True)
+        inner = formula.at({var: resolved.values[root] for var, root in values})
+        inside = [condition for parent, condition in resolved.overshoots.items() if parent.reduces]
+        kept, axes = resolved.vars[loop], list(formula.axes)
+        axes.insert(position % (len(axes) + 1), kept)
+        rest = tuple(var for leaf, var in resolved.vars.items() if leaf.reduces and leaf is not loop)
+        inner = replace(inner, axes=tuple(axes), reduce_axes=rest, where=all_of([*inside, inner.where]))
+        partial = self._add(f"{stage.name}_partial", inner, stage)
+
+        stage.formula = Formula(
+            formula.axes, Load(partial.tensor, tuple(map(index, axes))), formula.combiner, (kept,)
+        )
+        stage.tree.drop_reduction()
+        stage.add_axes([kept], reduces=True)
+        self.note_reordering(formula)
+        return partial.tensor
+
+    @primitive
+    def pad(self, tensor: StageRef, multiples: Sequence[int], readers: Sequence[StageRef]) -> Tensor:
+        """A copy of `tensor`, made by a launch of its own, with each extent rounded up and zeros in the gap.
+
+        Its rows are aligned, so that `readers` can use wide and asynchronous copies on any size.
+        """
+        source = self.tensor(tensor)
+        stages, reads = self._reads(source, readers)
+        if not isinstance(multiples, list | tuple) or len(multiples) != len(source.shape):
+            raise ScheduleError(f"pad takes a list with one multiple for each axis of {source!r}.")
+        steps = [whole_number(multiple, "A multiple", most=4096) for multiple in multiples]
+        axes = _axes_like(
+            reads[0], [-(-size // step) * step for size, step in zip(source.shape, steps, strict=True)]
+        )
+        inside = all_of(less(axis, extent) for axis, extent in zip(axes, source.shape, strict=True))
+        term = op("where", inside, Load(source, tuple(map(index, axes))), expr.const(0, source.dtype))
+        padded = self._add(f"{self.names[source]}_padded", Formula(axes, term), stages[0])
+        padded.data_shape = source.shape
+        _redirect(stages, reads, padded.tensor)
+        return padded.tensor
+
+    def note_reordering(self, formula: Formula) -> None:
+        if formula.rounds_by_order:
+            self.freedoms[REORDERED] = None
+
+    def _reads(self, source: Tensor, readers: Sequence[StageRef]) -> tuple[list[Stage], list[Load]]:
+        listed = readers if isinstance(readers, list | tuple) else [readers]
+        stages = sorted({self[reader] for reader in listed}, key=self.stages.index)  # type: ignore[index]
+        actual = self.readers(source)
+        if not stages or any(stage not in actual for stage in stages):
+            remedy = f"It is read by: {', '.join(stage.name for stage in actual) or 'nothing'}."
+            raise ScheduleError(f"Each reader must be a stage that reads {self.names[source]}.", remedy)
+        reads = (load for stage in stages for load in stage.formula.loads if load.source is source)
+        return stages, list(dict.fromkeys(reads))
+
+    def _add(self, name: str, formula: Formula, before: Stage) -> Stage:
+        tensor = formula.as_tensor(self._namer(name), line=before.tensor.line)
+        self.names[tensor] = tensor.name
+        stage = Stage(self, tensor.name, tensor, formula)
+        self.stages.insert(self.stages.index(before), stage)
+        return stage
+
+    # The trace
+
+    def apply(self, step: Step) -> None:
+        owner = self if step.stage is None else self[step.stage]
+        if step.primitive in primitives_of(Stage if owner is self else Schedule):
+            form = f's["C"].{step.primitive}(...)' if owner is self else f"s.{step.primitive}(...)"
+            raise ScheduleError(f"{step.primitive} is written {form}.")
+        name = one_of(step.primitive, primitives_of(type(owner)), "primitive")
+        getattr(owner, name)(*step.arguments, **step.options)
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [step.to_json() for step in self.trace]
+
+    def to_python(self) -> str:
+        return "".join(f"{step}\n" for step in self.trace)
+
+    @classmethod
+    def from_json(cls, outputs: Tensor | Iterable[Tensor], steps: Iterable[object]) -> Schedule:
+        return cls(outputs)._replay((None, Step.from_json(record)) for record in steps)
+
+    @classmethod
+    def from_python(cls, outputs: Tensor | Iterable[Tensor], text: str) -> Schedule:
+        """Reads what `to_python` prints. The text is parsed, never executed."""
+        return cls(outputs)._replay(read_steps(text))
+
+    def _replay(self, steps: Iterable[tuple[int | None, Step]]) -> Schedule:
+        for line, step in steps:
+            try:
+                self.apply(step)
+            except ScheduleError as error:
+                error.line, error.step = line, len(self.trace)
+                raise
+        return self
+
+    def name_of_axis(self, axis: object, likely_owner: Stage | None = None) -> str:
+        var = getattr(axis, "var", axis)
+        stages = [likely_owner] if likely_owner else []
+        loops = (loop for stage in stages + self.stages for loop in stage.tree.roots)
+        return next((loop.name for loop in loops if loop.axis is var), str(var))
+
+    def _spell(self, argument: object) -> Any:
+        match argument:
+            case bool() | str() | None:
+                return argument
+            case numbers.Integral():
+                return int(argument)
+            case Loop(name=name) | ThreadAxis(name):
+                return name
+            case Stage() | Tensor():
+                return self.names[self.tensor(argument)]
+            case list() | tuple():
+                return [self._spell(item) for item in argument]
+        return self.name_of_axis(argument)
+
+    def _record(self, name: str, arguments: list[Any], options: dict[str, Any], result: object) -> None:
+        if isinstance(result, Tensor):
+            self[result].steps.append(len(self.trace))
+        self.trace.append(Step(name, None, tuple(arguments), options))
+
+    # Showing it
+
+    def loop_nest(self) -> str:
+        from nautilus.schedule.nest import nest_lines  # it builds on this module
+
+        return "".join(f"{line.indented}\n" for line in nest_lines(self))
+
+    def _repr_markdown_(self) -> str:
+        return f"```python\n{self.loop_nest()}```"
+
+
+def create_schedule(ops: Tensor | Iterable[Tensor]) -> Schedule:
+    """The plain loop nest of one output or several."""
+    return Schedule(ops)
+
+
+def _computed_tensors(outputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
+    listed = tuple(dict.fromkeys(outputs)) if isinstance(outputs, list | tuple) else (outputs,)
+    for tensor in listed or [None]:
+        if not isinstance(tensor, Tensor) or tensor.body is None:
+            remedy = "Pass a result of compute, its .op, or a program's .outputs."
+            raise ScheduleError(f"Only computed tensors can be scheduled, which {tensor!r} is not.", remedy)
+    return tuple(tensor for tensor in listed if isinstance(tensor, Tensor))
+
+
+def _axes_like(read: Load, shape: Sequence[int]) -> tuple[Var, ...]:
+    """Axes for a copy, named after the indices with which it is read."""
+    namer = Namer()
+    widest = (max(at.vars, key=lambda var: (var.extent, var.name), default=None) for at in read.indices)
+    names = (namer(var.name if var else f"axis{position}") for position, var in enumerate(widest))
+    return tuple(Var(name, extent) for name, extent in zip(names, shape, strict=True))
+
+
+def _redirect(stages: Iterable[Stage], reads: Sequence[Load], copy: Tensor) -> None:
+    def rule(node: Expr) -> Expr | None:
+        return Load(copy, node.indices) if isinstance(node, Load) and node in reads else None
+
+    for stage in stages:
+        stage.formula = stage.formula.map(lambda part: expr.rewrite(part, rule))

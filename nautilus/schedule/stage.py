@@ -1,0 +1,377 @@
+"""A stage's record (its loops, where it is computed, its memory) and the primitives that edit it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from nautilus.errors import ScheduleError
+from nautilus.ir.index import Var
+from nautilus.ir.names import Namer, identifier
+from nautilus.ir.origin import Origin
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.loops import THREAD_UNITS, VIRTUAL_THREAD, Fuse, Loop, LoopTree, Split
+from nautilus.schedule.primitive import ThreadAxis, one_of, primitive, thread_axis, whole_number
+from nautilus.schedule.trace import Step
+
+if TYPE_CHECKING:
+    from nautilus.schedule.schedule import Schedule
+
+SCOPES = ("global", "shared", "local")
+MAX_PIPELINE_STAGES = 16
+MAX_LOOPS = 200
+
+
+class HasVar(Protocol):
+    """What `nt.reduce_axis` returns."""
+
+    @property
+    def var(self) -> Var: ...
+
+
+LoopRef = Loop | Var | HasVar | str
+
+
+@dataclass(frozen=True)
+class Cooperation:
+    """The loops from `first` inward, or all, are shared out among the block's threads by the compiler."""
+
+    first: Loop | None = None
+    threads: int | None = None
+    width: int | None = None
+
+
+class Stage:
+    def __init__(self, schedule: Schedule, name: str, tensor: Tensor, formula: Formula) -> None:
+        self.schedule, self.name, self.tensor, self.formula = schedule, name, tensor, formula
+        self.tree = LoopTree([], [])
+        self.add_axes(formula.axes, reduces=False)
+        self.add_axes(formula.reduce_axes, reduces=True)
+        self.inlined = False
+        self.host: tuple[Stage, Loop] | None = None
+        self.declared_scope = "global"
+        self.cooperation: Cooperation | None = None
+        self.storage_order: tuple[int, ...] | None = None
+        self.row_padding = 0
+        self.swizzle_bytes: int | None = 0  # None asks for the widest that fits
+        self.resident_blocks = 1
+        self.compared = False  # see Piece
+        self.data_shape = tensor.shape  # past this, a padded copy holds zeros
+        self.steps: list[int] = []
+
+    # Looking things up
+
+    @property
+    def op(self) -> Stage:
+        return self
+
+    @property
+    def axis(self) -> tuple[Loop, ...]:
+        return tuple(loop for loop in self.tree.roots if not loop.reduces)
+
+    @property
+    def reduce_axis(self) -> tuple[Loop, ...]:
+        return tuple(loop for loop in self.tree.roots if loop.reduces)
+
+    @property
+    def leaf_iter_vars(self) -> tuple[Loop, ...]:
+        """The loops as they now stand, outermost first."""
+        return tuple(self.tree.leaves)
+
+    @property
+    def binds_elements(self) -> bool:
+        """Whether its own loops say which thread computes which element."""
+        return any(loop.unit in THREAD_UNITS and not loop.reduces for loop in self.tree.leaves)
+
+    @property
+    def scope(self) -> str:
+        """A stage that is computed inside another lives on the chip, even if nobody said where."""
+        if self.host and self.declared_scope == "global":
+            return "shared" if self.binds_elements else "local"
+        return self.declared_scope
+
+    @property
+    def loops_are_untouched(self) -> bool:
+        plain = all(loop.unit is None and loop.mode == "serial" for loop in self.tree.leaves)
+        return plain and self.tree.leaves == self.tree.roots and not self.guests()
+
+    def guests(self, loop: Loop | None = None) -> list[Stage]:
+        """The stages that are computed inside this one, or just at `loop`."""
+        inside = [stage for stage in self.schedule.stages if stage.host and stage.host[0] is self]
+        return [stage for stage in inside if stage.host and loop in (None, stage.host[1])]
+
+    def origin(self, *loops: Loop) -> Origin:
+        steps = sorted({*self.steps, *(step for loop in loops for step in loop.steps)})
+        return Origin(self.name, self.tensor.line, tuple(loop.name for loop in loops), tuple(steps))
+
+    def find(self, reference: object) -> Loop:
+        """Any loop that the stage has had."""
+        loops, wanted = self.tree.loops, getattr(reference, "var", reference)
+        for loop in loops:
+            if loop is wanted or loop.axis is wanted is not None or loop.name == wanted:
+                return loop
+        if isinstance(wanted, Loop | Var):
+            remedy = f"Its loops are {', '.join(map(str, self.tree.leaves))}."
+            raise ScheduleError(f"The loop {wanted} belongs to another stage than {self.name}.", remedy)
+        return self.find(
+            one_of(wanted, [loop.name for loop in self.tree.leaves], f"loop of {self.name} named")
+        )
+
+    def leaf(self, reference: object) -> Loop:
+        loop = self.find(reference)
+        if loop not in self.tree.leaves:
+            remedy = (
+                f"Use one of the loops that {self.name} has now: {', '.join(map(str, self.tree.leaves))}."
+            )
+            raise ScheduleError(f"The loop {loop} has already been split or fused.", remedy)
+        return loop
+
+    def __repr__(self) -> str:
+        return f"<stage {self.name}>"
+
+    # Loops
+
+    @primitive
+    def split(
+        self, parent: LoopRef, factor: int | None = None, nparts: int | None = None, names: Sequence[str] = ()
+    ) -> tuple[Loop, Loop]:
+        """Cuts a loop in two: `factor` iterations inside, or `nparts` outside. It need not divide."""
+        if (factor is None) == (nparts is None):
+            raise ScheduleError("split takes either factor (the inner extent) or nparts (the outer one).")
+        factor = None if factor is None else whole_number(factor, "factor")
+        nparts = None if nparts is None else whole_number(nparts, "nparts")
+        return self._split(self._unclaimed(parent, "split"), factor, nparts, names)
+
+    @primitive
+    def tile(
+        self, x_parent: LoopRef, y_parent: LoopRef, x_factor: int, y_factor: int
+    ) -> tuple[Loop, Loop, Loop, Loop]:
+        """Splits two loops and puts both outer parts outside: x_outer, y_outer, x_inner, y_inner."""
+        x, y = self._distinct([self._unclaimed(loop, "tile") for loop in (x_parent, y_parent)])
+        factors = whole_number(x_factor, "x_factor"), whole_number(y_factor, "y_factor")
+        x_outer, x_inner = self._split(x, factors[0], None, ())
+        y_outer, y_inner = self._split(y, factors[1], None, ())
+        self._reorder([x_outer, y_outer, x_inner, y_inner])
+        return x_outer, y_outer, x_inner, y_inner
+
+    @primitive
+    def fuse(self, *loops: LoopRef, name: str = "") -> Loop:
+        """Joins neighbouring loops into one."""
+        parts = self._distinct([self._unclaimed(loop, "fuse") for loop in loops])
+        if not parts:
+            raise ScheduleError("fuse needs the loops to join.")
+        parts.sort(key=self.tree.leaves.index)
+        first, listed = self.tree.leaves.index(parts[0]), ", ".join(map(str, parts))
+        if self.tree.leaves[first : first + len(parts)] != parts:
+            raise ScheduleError(
+                f"Only neighbours can be fused, which {listed} are not.", "Reorder them first."
+            )
+        if len({loop.reduces for loop in parts}) > 1:
+            raise ScheduleError(f"Some of {listed} are reduced over and some not.", "Fuse each kind apart.")
+        if len(parts) == 1:
+            return parts[0]
+        (fused,) = self._new_loops([name or "_".join(loop.name for loop in parts)], parts[0].reduces)
+        self.tree.add(Fuse(tuple(parts), fused))
+        return fused
+
+    @primitive
+    def reorder(self, *loops: LoopRef) -> None:
+        """Puts these loops in this order, in the positions that they held among the others."""
+        self._reorder(self._distinct([self.leaf(loop) for loop in loops]))
+
+    @primitive
+    def bind(self, ivar: LoopRef, thread_ivar: ThreadAxis | str) -> None:
+        """Gives each iteration to another block or thread. A reduction may be bound to threads."""
+        loop = self._unmarked(ivar)
+        unit = (thread_ivar if isinstance(thread_ivar, ThreadAxis) else thread_axis(thread_ivar)).unit
+        if loop.reduces and unit not in THREAD_UNITS:
+            remedy = f"Use rfactor on {loop} first, which keeps one partial result for each of its values."
+            raise ScheduleError(f"{loop} is reduced over, so it cannot be bound to {unit}.", remedy)
+        for other in self.tree.leaves:
+            if other.unit == unit != VIRTUAL_THREAD:
+                remedy = f"Use another dimension, or fuse {other} and {loop} before binding."
+                raise ScheduleError(f"{other} is already bound to {unit}.", remedy)
+        loop.unit = unit
+
+    @primitive
+    def unroll(self, var: LoopRef) -> None:
+        """Has the CUDA compiler write out every iteration."""
+        self._unmarked(var).mode = "unroll"
+
+    @primitive
+    def vectorize(self, var: LoopRef) -> None:
+        """Makes one wide access of the innermost loop's, wherever they are contiguous and aligned."""
+        self._unmarked(var).mode = "vectorize"
+
+    @primitive
+    def pipeline(self, var: LoopRef, stages: int = 2) -> None:
+        """Keeps `stages` copies of the shared tiles that are loaded at this loop, and loads ahead."""
+        count = whole_number(stages, "stages", 2, MAX_PIPELINE_STAGES)
+        self._unmarked(var).pipeline_stages = count
+
+    @primitive
+    def cooperate(
+        self, first: LoopRef | None = None, threads: int | None = None, width: int | None = None
+    ) -> None:
+        """Leaves the loops from `first` inward (by default all) to the compiler to share out among threads.
+
+        Neighbouring threads get neighbouring addresses, at most `width` elements each at a time. A shared
+        stage whose loops were left alone does this anyway. `threads` sets the size of the block.
+        """
+        self.cooperation = Cooperation(
+            None if first is None else self._unmarked(first),
+            None if threads is None else whole_number(threads, "threads"),
+            None if width is None else whole_number(width, "width", most=16),
+        )
+
+    # Where it is computed
+
+    @primitive
+    def compute_at(self, parent: Stage | Tensor | str, scope: LoopRef) -> None:
+        """Computes this stage inside a loop of another: there, just the region that one iteration reads."""
+        host = self.schedule[parent]
+        loop = host.leaf(scope)
+        self._require_intermediate("computed inside another stage")
+        if self.schedule.stages.index(host) <= self.schedule.stages.index(self):
+            remedy = f"Compute it at a loop of a stage that reads it: {self._readers()}."
+            raise ScheduleError(f"{self.name} is not needed for {host.name}.", remedy)
+        self.host, self.inlined = (host, loop), False
+
+    @primitive
+    def compute_inline(self) -> None:
+        """Puts the formula in the place of every read, so that nothing is stored."""
+        self._require_intermediate("inlined")
+        if self.formula.combiner:
+            raise ScheduleError(f"{self.name} is a reduction, which cannot be inlined.", "Use compute_at.")
+        if self.compared:
+            cause = f"An argmax or argmin reads {self.name} twice and must see the same bits both times."
+            raise ScheduleError(cause, "Use compute_at.")
+        if guests := self.guests():
+            raise ScheduleError(f"{guests[0].name} is computed inside {self.name}.", "Move it first.")
+        self.host, self.inlined = None, True
+
+    @primitive
+    def compute_root(self) -> None:
+        """Gives the stage a launch of its own again."""
+        self.host, self.inlined = None, False
+
+    # Memory
+
+    @primitive
+    def set_scope(self, scope: str) -> None:
+        """Keeps the stage in "global" or "shared" memory, or in "local" registers."""
+        if one_of(scope, SCOPES, "scope") != "global":
+            self._require_intermediate(f"kept in {scope} memory")
+        self.declared_scope = scope
+
+    @primitive
+    def transpose(self, *axes: LoopRef) -> None:
+        """Stores a shared tile with its axes in this order, by default reversed. The last is contiguous."""
+        self._require_shared("transposed")
+        order = self._distinct([self.find(axis) for axis in axes]) or list(reversed(self.axis))
+        if set(order) != set(self.axis):
+            raise ScheduleError(f"transpose takes each axis once: {', '.join(map(str, self.axis))}.")
+        self.storage_order = tuple(map(self.axis.index, order))
+
+    @primitive
+    def pad_rows(self, elements: int) -> None:
+        """Leaves a gap after each row of a shared tile, so that a column falls into different banks."""
+        self._require_shared("padded")
+        self.row_padding, self.swizzle_bytes = whole_number(elements, "elements", 0, 1024), 0
+
+    @primitive
+    def swizzle(self, span: int | None = None) -> None:
+        """Spreads a shared tile's columns over the banks with no gap, within spans of 32, 64 or 128 bytes."""
+        self._require_shared("swizzled")
+        if span not in (None, 32, 64, 128):
+            raise ScheduleError(f"A swizzle spans 32, 64 or 128 bytes, not {str(span)[:40]}.")
+        self.row_padding, self.swizzle_bytes = 0, span and int(span)
+
+    @primitive
+    def min_blocks(self, count: int) -> None:
+        """Has the CUDA compiler use few enough registers for `count` blocks to share a multiprocessor."""
+        self.resident_blocks = whole_number(count, "count", most=32)
+
+    # What the primitives share
+
+    def add_axes(self, axes: Sequence[Var], reduces: bool) -> None:
+        for axis, loop in zip(axes, self._new_loops([axis.name for axis in axes], reduces), strict=True):
+            loop.axis = axis
+            self.tree.roots.append(loop)
+            self.tree.leaves.append(loop)
+
+    def _new_loops(self, names: Sequence[object], reduces: bool) -> list[Loop]:
+        if len(self.tree.loops) > MAX_LOOPS:
+            raise ScheduleError(f"{self.name} has had {MAX_LOOPS} loops, which is the limit.")
+        namer = Namer(loop.name for loop in self.tree.loops)
+        return [Loop(namer(identifier(str(name))), reduces) for name in names]
+
+    def _split(
+        self, loop: Loop, factor: int | None, nparts: int | None, names: Sequence[str]
+    ) -> tuple[Loop, Loop]:
+        if not isinstance(names, list | tuple) or len(names) not in (0, 2):
+            raise ScheduleError('names takes two names, such as ["i_block", "i_tile"].')
+        outer, inner = self._new_loops(names or [f"{loop}_outer", f"{loop}_inner"], loop.reduces)
+        self.tree.add(Split(loop, outer, inner, factor, nparts))
+        return outer, inner
+
+    def _reorder(self, loops: list[Loop]) -> None:
+        incoming = iter(loops)
+        self.tree.leaves = [next(incoming) if loop in loops else loop for loop in self.tree.leaves]
+
+    def _distinct(self, loops: list[Loop]) -> list[Loop]:
+        for position, loop in enumerate(loops):
+            if loop in loops[:position]:
+                raise ScheduleError(f"The loop {loop} is named twice.")
+        return loops
+
+    def _unmarked(self, reference: LoopRef) -> Loop:
+        loop = self.leaf(reference)
+        marks = {
+            f"bound to {loop.unit}": loop.unit,
+            "unrolled": loop.mode == "unroll",
+            "vectorized": loop.mode == "vectorize",
+            "pipelined": loop.pipeline_stages > 1,
+            "left to cooperate": self.cooperation and self.cooperation.first is loop,
+        }
+        for mark, present in marks.items():
+            if present:
+                raise ScheduleError(f"{loop} is already {mark}.", "Split it before that, and use the parts.")
+        return loop
+
+    def _unclaimed(self, reference: LoopRef, action: str) -> Loop:
+        loop = self._unmarked(reference)
+        if guests := self.guests(loop):
+            raise ScheduleError(
+                f"{guests[0].name} is computed at {loop}.", f"First {action}, then compute_at."
+            )
+        return loop
+
+    def _require_intermediate(self, fate: str) -> None:
+        if self.tensor in self.schedule.outputs:
+            remedy = f"cache_write({self.name}, ...) gives a stage that can."
+            raise ScheduleError(f"{self.name} is an output, so it cannot be {fate}.", remedy)
+
+    def _require_shared(self, fate: str) -> None:
+        if self.scope != "shared":
+            remedy = 'Apply this to the result of cache_read(..., "shared", ...).'
+            raise ScheduleError(f"{self.name} is not in shared memory, so it cannot be {fate}.", remedy)
+
+    def _readers(self) -> str:
+        return ", ".join(stage.name for stage in self.schedule.readers(self.tensor))
+
+    def _spell(self, argument: object) -> Any:
+        if isinstance(getattr(argument, "var", argument), Var):
+            return self.schedule.name_of_axis(argument, self)
+        return self.schedule._spell(argument)
+
+    def _record(self, name: str, arguments: list[Any], options: dict[str, Any], result: object) -> None:
+        position = len(self.schedule.trace)
+        self.schedule.trace.append(Step(name, self.name, tuple(arguments), options))
+        made = list(result) if isinstance(result, tuple) else [result]
+        named = [] if name == "compute_at" else [*arguments, *options.values()]
+        touched = [loop for loop in self.tree.leaves if loop in made or loop.name in named]
+        for steps in [loop.steps for loop in touched] or [self.steps]:
+            steps.append(position)

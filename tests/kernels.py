@@ -1,0 +1,71 @@
+"""What many tests do: schedule some notation, emulate it, and hold the result against the reference."""
+
+import numpy as np
+
+from nautilus import emulate, lang, target
+from nautilus.ir import dtypes, thread_verify
+from nautilus.lower import lower
+from nautilus.schedule import Schedule
+
+H100 = target.cuda("h100")
+
+PRODUCT = """
+M, N, K = 64, 64, 32
+A: float32[M, K]
+B: float32[K, N]
+C[i, j] += A[i, k] * B[k, j]
+"""
+
+# 32 × 32 outputs a block, and 4 × 4 a thread in strips of two.
+TILED_PRODUCT = """
+s.cache_read("A", "shared", ["C"])
+s.cache_read("B", "shared", ["C"])
+s.cache_read("A_shared", "local", ["C"])
+s.cache_read("B_shared", "local", ["C"])
+s.cache_write("C", "local")
+s["C"].split("i", factor=32, names=["i_block", "i_tile"])
+s["C"].split("j", factor=32, names=["j_block", "j_tile"])
+s["C"].split("i_tile", factor=16, names=["i_strip", "i_rest"])
+s["C"].split("j_tile", factor=16, names=["j_strip", "j_rest"])
+s["C"].split("i_rest", factor=2, names=["i_thread", "i_element"])
+s["C"].split("j_rest", factor=2, names=["j_thread", "j_element"])
+s["C"].reorder("i_block", "j_block", "i_thread", "j_thread", "i_strip", "j_strip", "i_element", "j_element")
+s["C"].bind("i_block", "blockIdx.y")
+s["C"].bind("j_block", "blockIdx.x")
+s["C"].bind("i_thread", "threadIdx.y")
+s["C"].bind("j_thread", "threadIdx.x")
+s["C"].vectorize("j_element")
+s["C_local"].compute_at("C", "j_thread")
+s["C_local"].split("k", factor=8)
+s["C_local"].reorder("k_outer", "k_inner", "i", "j")
+s["A_shared"].compute_at("C_local", "k_outer")
+s["B_shared"].compute_at("C_local", "k_outer")
+s["A_local"].compute_at("C_local", "k_inner")
+s["B_local"].compute_at("C_local", "k_inner")
+"""
+
+
+def lowered(text, steps="", gpu=H100, **sizes):
+    program = lang.parse(text, **sizes)
+    return lower(Schedule.from_python(program.outputs, steps), program.args, gpu)
+
+
+def run(program, schedule, inputs, gpu=H100):
+    """The outputs that the emulator gives, with all its checks."""
+    module = lower(schedule, program.args, gpu).module
+    thread_verify.verify(module)
+    outputs = [np.full(t.shape, emulate.poison(t.dtype), dtypes.to_numpy(t.dtype)) for t in program.outputs]
+    emulate.run(module, [*inputs, *outputs])
+    return outputs
+
+
+def assert_right(program, schedule, gpu=H100, seed=0):
+    inputs = emulate.sample_inputs(program, seed)
+    outputs = run(program, schedule, inputs, gpu)
+    for output, expected in zip(outputs, emulate.expect(program, inputs), strict=True):
+        expected.verify(output.reshape(-1)[expected.places])
+
+
+def assert_steps_right(text, steps, gpu=H100, **sizes):
+    program = lang.parse(text, **sizes)
+    assert_right(program, Schedule.from_python(program.outputs, steps), gpu)
