@@ -22,7 +22,7 @@ class Estimate(NamedTuple):
 # The relative error of one rounding. That of float64 is doubled, since the reference rounds too.
 ROUNDOFF = {"float64": 2.0**-52, "float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
-# In roundoffs, wide enough for the hardware's approximations: (relative, absolute, more for each unit of |x|).
+# In roundoffs, wide enough for the hardware's approximations: (relative, absolute, relative for each |x|).
 _FUNCTION_ERRORS = {
     "exp": (8, 0, 4),
     "exp2": (8, 0, 4),

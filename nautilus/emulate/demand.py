@@ -88,7 +88,7 @@ def _variables(tensor: Tensor, box: Box) -> dict[Var, Coordinates]:
 
 
 def _reach(subscript: Index, values: Mapping[Var, Coordinates], extent: int) -> Coordinates:
-    """Guards are ignored: a subscript that leaves the tensor is moved to its edge, and its value is unused."""
+    """Guards are ignored: a subscript that leaves the tensor is moved to its edge."""
     variables = list(subscript.vars)
     box = tuple(values[var] for var in variables)
     if not extent or 0 in shape_of(box):

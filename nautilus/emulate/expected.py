@@ -18,7 +18,8 @@ from nautilus.ir import dtypes
 from nautilus.ir.tensor import Program, Tensor
 
 MOST_WHOLE = 1 << 18  # elements of an output that is checked whole
-MOST_PLACES = 1 << 12  # of any other
+MOST_PLACES = 1 << 14  # of any other
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _BUDGET = 3e7  # elementwise operations for one output
 
 
@@ -34,7 +35,7 @@ class Expected:
 
     @property
     def is_whole(self) -> bool:
-        return self.places.size == math.prod(self.shape)
+        return len(self.places) == math.prod(self.shape)
 
     def verify(self, values_at_places: Value) -> None:
         """Raises CheckError unless these, `output.ravel()[places]`, are right."""
@@ -50,10 +51,7 @@ class Expected:
             return
         first = int(wrong.argmax())
         subscripts = ", ".join(map(str, np.unravel_index(self.places[first], self.shape))) or "()"
-        shown = float if self.dtype in dtypes.FLOATS else int
-        verdict = f"is {shown(found[first]):.9g}, but should be {shown(self.values[first]):.9g}"
-        if shown is int:
-            verdict = f"is {found[first]}, but should be {self.values[first]}"
+        verdict = f"is {found[first]!s}, but should be {self.values[first].astype(found.dtype)!s}"
         if self.tolerance[first]:
             verdict += f" ± {self.tolerance[first]:.2g}"
         raise CheckError(
@@ -86,7 +84,9 @@ def _choose_places(output: Tensor, random: np.random.Generator) -> Box:
         return whole(output)
     orders = []
     for extent in output.shape:
-        drawn = random.choice(extent, min(extent, MOST_PLACES), replace=False)
+        # Steps of the golden ratio spread evenly however few are taken, so that no wide tile is passed over.
+        fractions = (random.random() + _GOLDEN_RATIO * np.arange(min(3 * extent, MOST_PLACES))) % 1
+        drawn = (fractions * extent).astype(np.int64)
         orders.append(np.array(list(dict.fromkeys([extent - 1, 0, *drawn.tolist()]))))
 
     def box(counts: Sequence[int]) -> Box:

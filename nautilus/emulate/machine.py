@@ -43,6 +43,9 @@ def run(module: Module, arrays: Sequence[Value], blocks: Blocks = None) -> Cover
     for buffer, array in outputs.items():
         if not array.flags.writeable:
             raise ArgumentError(f"{buffer.name} is an output, but its array is read-only.")
+        for other, candidate in zip(module.args, arrays, strict=True):
+            if other is not buffer and np.shares_memory(array, candidate):
+                raise ArgumentError(f"The output {buffer.name} overlaps {other.name}.", "Pass a copy.")
     memory = {
         buffer: GlobalArray(np.ravel(array), is_input=buffer not in outputs)
         for buffer, array in zip(module.args, arrays, strict=True)

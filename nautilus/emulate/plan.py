@@ -15,6 +15,7 @@ from nautilus.ir.index import Index
 from nautilus.ir.node import Expr
 from nautilus.ir.thread import (
     Block,
+    Buffer,
     Copy,
     Declare,
     For,
@@ -78,7 +79,7 @@ def plan_launches(module: Module, blocks: Blocks) -> list[Plan]:
     if (work := sum(plan.work for plan in plans)) > WORK_LIMIT:
         fewer = ', or only some blocks (blocks="edges")' if blocks is None else ""
         raise LimitError(
-            f"Emulating this takes {work:.1e} units of work, and the limit on emulated work is {WORK_LIMIT:.0e}.",
+            f"Emulating this takes {work:.1e} units of work; the limit on emulated work is {WORK_LIMIT:.0e}.",
             f"Emulate smaller sizes{fewer}.",
         )
     return plans
@@ -138,7 +139,9 @@ def _expression_cost(root: Expr) -> int:
     """A node that is used twice is computed twice."""
     costs: dict[Expr, int] = {}
     for node in walk(root):
-        own = _ACCESS_COSTS[getattr(node.source, "scope")] if isinstance(node, Load) else bool(node.children)  # noqa: B009
+        own = int(bool(node.children))
+        if isinstance(node, Load) and isinstance(node.source, Buffer):
+            own = _ACCESS_COSTS[node.source.scope]
         costs[node] = own + sum(costs[child] for child in node.children)
     return costs[root]
 

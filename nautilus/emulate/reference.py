@@ -16,7 +16,7 @@ from nautilus.emulate.arguments import check_arrays
 from nautilus.emulate.bounds import Estimate, cast_error, distance, held_cast, held_type, operator_error
 from nautilus.emulate.demand import Box, demands, grid, shape_of, whole
 from nautilus.emulate.semantics import OPERATORS, Value
-from nautilus.emulate.sums import Freedoms, SumError, contract, operands_of
+from nautilus.emulate.sums import Freedoms, SumError, can_contract, contract, operands_of
 from nautilus.ir.expr import COMBINERS, Const, Load, Op, Reduce, identity, op
 from nautilus.ir.index import Index, Var
 from nautilus.ir.node import Expr
@@ -175,17 +175,18 @@ class _Evaluator:
             yield _Places(indices, places.rank + len(axes)), shape_of(box)
 
     def _sum(self, reduction: Reduce, places: _Places) -> Estimate:
-        if len(operands := operands_of(reduction)) > 1:
-            total = self._sum_of_products(reduction, operands, places)
-            if np.isfinite(total.value + total.error).all():  # else factoring may have changed the result
-                return total
-        return self._sum_of_products(reduction, [_masked_term(reduction)], places)
+        operands = operands_of(reduction)
+        return self._sum_of_products(
+            reduction, operands if len(operands) > 1 else [_masked_term(reduction)], places
+        )
 
     def _sum_of_products(self, reduction: Reduce, parts: list[Expr], places: _Places) -> Estimate:
         total = np.zeros((), held_type(reduction.dtype))
         error = SumError(reduction, self.freedoms) if self.freedoms else None
         for inner, lengths in self._sweep(reduction, parts, places):
             operands = [self.at(part, inner) for part in parts]
+            if not can_contract(operands):
+                return self._sum_of_products(reduction, [_masked_term(reduction)], places)
             total = total + contract([operand.value for operand in operands], lengths, places.rank)
             if error:
                 error.add(operands, lengths, places.rank)
@@ -211,7 +212,8 @@ class _Evaluator:
         (axis,), term, where = reduction.axes, reduction.term, reduction.where
         best = self.at(Reduce(reduction.kind.removeprefix("arg"), term, reduction.axes, where), places)
         none = axis.extent
-        first, lowest, highest = np.int64(none), np.int64(none), np.int64(0)
+        first: Value = np.int64(none)
+        lowest, highest = first, first * 0
         for inner, _ in self._sweep(reduction, [_masked_term(reduction)], places):
             (value, error), (counts, doubt), at = (
                 self.at(term, inner),
@@ -221,9 +223,8 @@ class _Evaluator:
             wins = counts & ((value == best.value) | (value != value))
             first = np.minimum(first, np.where(wins, at, none).min(axis=0))
             if self.freedoms:
-                slack = error + best.error + doubt
-                close = (counts | (doubt > 0)) & (slack > 0) & (distance(value, best.value) <= slack)
-                close |= (doubt > 0) | (np.any(doubt) & counts)
+                slack = error + best.error
+                close = (doubt > 0) | (counts & (slack > 0) & (distance(value, best.value) <= slack))
                 lowest = np.minimum(lowest, np.where(close, at, none).min(axis=0))
                 highest = np.maximum(highest, np.where(close, at, 0).max(axis=0))
         first = np.where(first == none, 0, first)

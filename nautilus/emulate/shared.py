@@ -2,10 +2,10 @@
 
 Lock step hides races: with a barrier deleted, the values here would stay right. So each cell remembers who
 has written and read it since the block's last barrier, and any two accesses by different threads, one of them
-a write, are a race in whichever order they came. Cells are addresses, not elements, since buffers may overlap.
+a write, are a race in whichever order they came. Cells are addresses, since buffers may overlap.
 
-An asynchronous copy counts as a write twice: when it starts, and again at the `Wait` that lands it. In between,
-its cells are in flight, and nobody may touch them.
+An asynchronous copy counts as a write twice: when it starts, and again at the `Wait` that lands it. In
+between, its cells are in flight, and nobody may touch them.
 """
 
 from dataclasses import dataclass

@@ -1,5 +1,6 @@
 """Sums of products, as matrix products where they are such, with the error of adding in any order."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import numpy as np
 from nautilus.emulate.bounds import ROUNDOFF, Estimate, magnitude, within_type
 from nautilus.emulate.semantics import Value
 from nautilus.ir import dtypes
-from nautilus.ir.expr import TRUE, Load, Op, Reduce, cast, const, constant_value, op
+from nautilus.ir.expr import Load, Op, Reduce, cast, const, constant_value, op
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 
@@ -42,19 +43,29 @@ def operands_of(reduction: Reduce) -> list[Expr]:
     """A sum's factors, with each merged into one that has all its indices. Two or more make a contraction."""
     if reduction.kind != "sum":
         return []
-    mask = [] if reduction.where is TRUE else [cast(reduction.where, reduction.dtype)]
+    parts = factors(op("where", reduction.where, reduction.term, zero := const(0, reduction.dtype)))
     merged: list[Expr] = []
-    for factor in sorted(mask + factors(reduction.term), key=lambda factor: -len(factor.vars)):
+    for factor in sorted(parts, key=lambda factor: (_mask_condition(factor) is not None, -len(factor.vars))):
         host = next((at for at, other in enumerate(merged) if factor.vars <= other.vars), None)
         if host is None:
             merged.append(factor)
+        elif condition := _mask_condition(factor):
+            merged[host] = op("where", condition, merged[host], zero)
         else:
             merged[host] = op("mul", merged[host], factor)
     return merged
 
 
+def can_contract(operands: list[Estimate]) -> bool:
+    """Not if a zero may meet a value that is not finite: should that zero be a mask, the term is 0, not NaN."""
+    return all(
+        np.isfinite(one.value).all() or np.all(other.value)
+        for one, other in itertools.permutations(operands, 2)
+    )
+
+
 def contract(arrays: list[Value], lengths: tuple[int, ...], rank: int) -> Value:
-    """The product of `arrays`, which broadcast, summed over its leading axes. `rank` more axes follow those."""
+    """The broadcast product of `arrays`, summed over leading axes of `lengths`. `rank` axes follow those."""
     summed, arrays = len(lengths), [_with_rank(array, len(lengths) + rank) for array in arrays]
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     arguments: list[Value] = []
@@ -76,8 +87,8 @@ class SumError:
     def __init__(self, reduction: Reduce, freedoms: Freedoms) -> None:
         self.dtype, self.freedoms = reduction.dtype, freedoms
         self.count = math.prod(axis.extent for axis in reduction.axes)
-        parts = factors(reduction.term)
-        self.factor_count = len(parts)
+        parts = _fused_factors(reduction.term)
+        self.factor_count = max(len(parts), 1)
         self.half = next(filter(None, map(_half_type, parts)), None) if len(parts) > 1 else None
         computed = len(parts) > 2 or not all(_half_type(part) or _is_input(part) for part in parts)
         self.narrowed = self.half if computed and self.dtype == "float32" and not freedoms.strict else None
@@ -92,7 +103,8 @@ class SumError:
             if np.any(operand.error):
                 before = [size + other.error for size, other in zip(sizes[:position], operands, strict=False)]
                 error = np.asarray(operand.error, np.float64)
-                self.inherited += contract([*before, error, *sizes[position + 1 :]], lengths, rank)
+                part = contract([*before, error, *sizes[position + 1 :]], lengths, rank)
+                self.inherited = self.inherited + np.where(np.isnan(part), np.inf, part)
         if self.dtype in dtypes.FLOATS:
             self.magnitudes = self.magnitudes + contract(sizes, lengths, rank)
             if self.narrowed:
@@ -111,15 +123,36 @@ class SumError:
         roundings = min(n, _WORST_CASE_TERMS + _DEVIATIONS * math.sqrt(n) + alike * n + n * n * roundoff)
         relative = (roundings + 4 * (self.factor_count - 1)) * roundoff
         if self.dtype == "float32" and self.factor_count > 1 and not self.freedoms.strict:
-            if self.half or self.freedoms.tf32:  # tensor cores cut their running sum off, once an instruction
-                relative += (n / 8 + 4) * roundoff
+            if self.half or self.freedoms.tf32:  # tensor cores do not round as they add, but cut bits off
+                relative += (n / 3 + 16) * roundoff
             if self.freedoms.tf32 and not self.half:
                 relative += 2 * _TF32_ERROR
         error = self.inherited + relative * self.magnitudes
         if self.narrowed:
             likely = _DEVIATIONS * np.sqrt(self.squares) + alike * self.magnitudes
             error = error + ROUNDOFF[self.narrowed] * np.minimum(self.magnitudes, likely)
-        return within_type(self.magnitudes, error, self.dtype)
+        return within_type(self.magnitudes, np.where(np.isnan(error), np.inf, error), self.dtype)
+
+
+def _fused_factors(term: Expr) -> list[Expr]:
+    """The factors that a kernel may see once it has inlined their stages, masks aside."""
+    parts: list[Expr] = []
+    inlined = [term]
+    while inlined != parts and len(parts) <= 2:  # three show already that one operand is computed
+        parts = [factor for part in inlined for factor in factors(part) if not _mask_condition(factor)]
+        inlined = [_formula(part) or part for part in parts]
+    return parts
+
+
+def _formula(factor: Expr) -> Expr | None:
+    return factor.source.body if isinstance(factor, Load) and isinstance(factor.source, Tensor) else None
+
+
+def _mask_condition(factor: Expr) -> Expr | None:
+    match factor:
+        case Op("cast", (condition,)) if condition.dtype == "bool":
+            return condition
+    return None
 
 
 def _half_type(factor: Expr) -> str | None:
@@ -130,7 +163,7 @@ def _half_type(factor: Expr) -> str | None:
 
 
 def _is_input(factor: Expr) -> bool:
-    return isinstance(factor, Load) and isinstance(factor.source, Tensor) and factor.source.body is None
+    return isinstance(factor, Load) and _formula(factor) is None
 
 
 def _repeated_share(sizes: Value, lengths: tuple[int, ...]) -> float:

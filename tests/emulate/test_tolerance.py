@@ -1,0 +1,239 @@
+"""The tolerance passes every right way to compute a result, and fails results that are slightly wrong."""
+
+import pickle
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from nautilus import emulate
+from nautilus.emulate.samples import is_poison
+from nautilus.errors import ArgumentError, CheckError
+from nautilus.ir import dtypes
+from nautilus.lang import parse
+
+f32 = np.float32
+PRODUCT = "M, K = 16, 16\nA: {0}[M, K]\nB: {0}[K, M]\nC: {0}[M, M]\nC[i, j] += A[i, k] * B[k, j]"
+
+
+def check(program, inputs, output, **freedoms):
+    (expected,) = emulate.expect(program, inputs, **freedoms)
+    expected.verify(np.asarray(output).astype(expected.dtype).ravel()[expected.places])
+    return expected
+
+
+def one_by_one(terms):
+    """The order with the most error. Sums over the last axis, in the type of the terms."""
+    return np.cumsum(terms, axis=-1)[..., -1]
+
+
+def cut_off(x, bits=0):
+    """Rounded toward zero to float32, and then by `bits` more bits."""
+    rounded = x.astype(f32)
+    rounded = np.where(abs(rounded) > abs(x), np.nextafter(rounded, f32(0)), rounded)
+    return (rounded.view(np.int32) >> bits << bits).view(f32)
+
+
+def as_tensor_cores(a, b, depth):
+    """A model: each product is cut off one bit below the running sum's last, and then the sum is cut off."""
+    total, a, b = np.zeros((len(a), b.shape[1]), f32), a.astype(float), b.astype(float)
+    for k in range(0, len(b), depth):
+        terms = a.T[k : k + depth, :, None] * b[k : k + depth, None]
+        grain = np.spacing(np.maximum(total, terms.max(axis=0).astype(f32))) / 2
+        total = cut_off(total + np.floor(terms / grain).sum(axis=0) * grain)
+    return total
+
+
+@pytest.mark.parametrize("negative", [False, True])
+@pytest.mark.parametrize("k", [40, 4096, 65536])
+@pytest.mark.parametrize(
+    ("dtype", "tile"), [("float32", 8), ("float64", 1), ("float16", 32), ("bfloat16", 32)]
+)
+def test_any_order_passes_and_a_dropped_tile_fails(dtype, tile, k, negative):
+    program = parse(PRODUCT.format(dtype), K=k)
+    inputs = emulate.sample_inputs(program, k, negative=negative)
+    a, b = (x.astype(dtypes.arithmetic_type(dtype)) for x in inputs)
+    check(program, inputs, a @ b)
+    check(program, inputs, [one_by_one(row * b.T) for row in a])
+    if dtypes.size_of(dtype) == 2 and not negative:
+        check(program, inputs, as_tensor_cores(a, b, 8))
+    for kept in (slice(tile, None), slice(-tile)):
+        with pytest.raises(CheckError, match=r"line 5: C\[\d+, \d+\] is .*, but should be"):
+            check(program, inputs, a[:, kept] @ b[kept])
+
+
+def test_every_output_tile_has_a_place():
+    program = parse("x: f32[8192]\nY[i, j] = x[i] * x[j]")
+    (expected,) = emulate.expect(program, emulate.sample_inputs(program))
+    rows, columns = np.divmod(expected.places, 8192)
+    assert len(set(zip(rows // 128, columns // 128, strict=True))) == 64 * 64
+
+
+@pytest.mark.parametrize("value", [0.1, 1 / 3, 1.7, None])
+@pytest.mark.parametrize("n", [1000, 65536, 3_000_000])
+def test_roundings_that_all_go_one_way_pass(n, value):
+    program = parse(f"x: f32[{n}]\ny[()] += x[k]")
+    (x,) = emulate.sample_inputs(program) if value is None else [np.full(n, value, f32)]
+    check(program, [x], one_by_one(x))
+
+
+def test_tf32_passes_only_where_asked_for():
+    program = parse(PRODUCT.format("float32"), K=4096)
+    inputs = emulate.sample_inputs(program)
+    a, b = (cut_off(x, 13) for x in inputs)
+    check(program, inputs, as_tensor_cores(a, b, 8), tf32=True)
+    with pytest.raises(CheckError):
+        check(program, inputs, a @ b)
+    with pytest.raises(CheckError):
+        check(program, inputs, a[:, 32:] @ b[32:], tf32=True)
+
+
+ATTENTION = """
+T = 1024
+Q: bf16[T, 64]
+K: bf16[T, 64]
+V: bf16[T, 64]
+O: {}[T, 64]
+S[i, j] = sum(Q[i, d] * K[j, d] for d in range(64)) / 8 if j < i else -inf
+top[i] = max(S[i, j] for j in range(T))
+E[i, j] = exp(S[i, j] - top[i])
+total[i] += E[i, j]
+P[i, j] = E[i, j] / total[i]
+O[i, d] += P[i, j] * V[j, d]
+"""
+
+
+def rolling_attention(q, k, v, skipped=None, repair=True):
+    """With a running maximum, and weights rounded to 16 bits."""
+    q, k, v = (x.astype(f32) for x in (q, k, v))
+    scores = np.where(np.tri(len(q), k=-1, dtype=bool), q @ k.T / f32(8), f32(-np.inf))
+    top, total, out = np.full((len(q), 1), -np.inf, f32), f32(0), f32(0)
+    with np.errstate(invalid="ignore"):
+        for at in (slice(start, start + 64) for start in range(0, len(k), 64) if start != skipped):
+            old, top = top, np.maximum(top, scores[:, at].max(axis=1, keepdims=True))
+            weights, factor = np.exp(scores[:, at] - top), np.exp(old - top) if repair else f32(1)
+            total = total * factor + weights.sum(axis=1, keepdims=True)
+            out = out * factor + weights.astype(bfloat16).astype(f32) @ v[at]
+        return out / total
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_attention(dtype):
+    program = parse(ATTENTION.format(dtype))
+    inputs = emulate.sample_inputs(program)
+    right = rolling_attention(*inputs)
+    assert np.isfinite(check(program, inputs, right).tolerance).all()
+    for wrong in (
+        rolling_attention(*inputs, skipped=512),
+        rolling_attention(*inputs, repair=False),
+        np.nan_to_num(right),  # row 0 is wholly masked
+    ):
+        with pytest.raises(CheckError):
+            check(program, inputs, wrong)
+    with pytest.raises(CheckError):
+        check(program, inputs, right, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("formula", "compute"),
+    [
+        ("exp(s[i] / 4)", lambda s: np.exp2(s * f32(0.25 * np.log2(np.e)))),
+        ("1 / (s[i] - 52)", lambda s: 1 / (s - 52)),
+        ("log(s[i] / 52)", lambda s: np.log(s * (1 / f32(52)))),
+        ("sqrt(s[i] - 52)", lambda s: np.sqrt(s - 52)),
+        ("sin(s[i] * 100)", lambda s: np.sin(s * 100)),
+        ("tanh(s[i] - 52) + sigmoid(52 - s[i])", lambda s: np.tanh(s - 52) + 1 / (1 + np.exp(s - 52))),
+        ("(s[i] - 52) ** 3", lambda s: (s - 52) * (s - 52) * (s - 52)),
+        ("s[i] ** (s[i] / 9)", lambda s: s ** (s / 9)),
+        ("floor(s[i] * 64)", lambda s: np.floor(s * 64)),
+        ("int32(s[i] * 64)", lambda s: (s * 64).astype(np.int32)),
+        ("uint8(s[i] * 64)", lambda s: (s * 64).astype(np.int32).astype(np.uint8)),
+        ("int32(s[i] * 64) % 7", lambda s: (s * 64).astype(np.int32) % 7),
+        ("s[i] * 64 % 1.5", lambda s: s * 64 % f32(1.5)),
+        ("s[i] * 64 // 1.5", lambda s: s * 64 // f32(1.5)),
+        ("float16(s[i]) * 3", lambda s: s.astype(np.float16).astype(f32) * 3),
+        ("5 if s[i] * 64 % 2 < 1 and s[i] > 9 else s[i]", lambda s: np.where(s * 64 % 2 < 1, 5, s)),
+        ("max(s[i], 52)", lambda s: np.maximum(s, 52)),
+        ("s[int32(s[i] * 64) % 100]", lambda s: s[(s * 64).astype(np.int32) % 100]),
+        ("prod(s[i] / 52 for k in range(50))", lambda s: np.cumprod([s / 52] * 50, axis=0)[-1]),
+    ],
+)
+def test_errors_are_carried_through(formula, compute):
+    program = parse(f"X: f32[20000, 64]\ns[i] += X[i, k]\ny[i] = {formula}")
+    (x,) = emulate.sample_inputs(program)
+    (expected,) = emulate.expect(program, [x])
+    assert expected.is_whole and np.isfinite(expected.tolerance).mean() > 0.9
+    with np.errstate(all="ignore"):
+        expected.verify(compute(one_by_one(x)))
+        with pytest.raises(CheckError):
+            expected.verify(compute(one_by_one(x[:, 1:])))
+
+
+def test_a_near_tie_may_go_either_way():
+    program = parse("x: f32[5]\ny[()] = argmax(x[k] / 3 for k in range(5))")
+    x = f32([0, 1, np.nextafter(f32(1), f32(2)), 0, 0])
+    check(program, [x], 1)
+    check(program, [x], 2)
+    with pytest.raises(CheckError):
+        check(program, [x], 4)
+
+
+def test_copies_selections_and_integers_are_exact():
+    program = parse("X: f32[5, 9]\ny[i] = max(X[i, k] if X[i, k] < 2 else -1 for k in range(9))")
+    assert not emulate.expect(program, emulate.sample_inputs(program))[0].tolerance.any()
+    with pytest.raises(CheckError, match=str(2**62 + 1)):
+        check(parse("x: int64[1]\ny[i] = x[i] + 1"), [np.array([2**62])], [2**62])
+
+
+def test_overflow_and_underflow_of_the_type_pass():
+    program = parse("x: f32[3]\ny[i] = exp(x[i]) / exp(x[i] - 1)")
+    expected = check(program, [f32([100, -120, 1])], [np.nan, np.nan, np.e])
+    assert np.isinf(expected.tolerance).tolist() == [True, True, False]
+
+
+def test_a_masked_term_may_be_skipped_though_its_other_factor_is_not_finite():
+    program = parse(
+        "V: f32[2, 1]\nO: f32[2, 1]\nO[i, d] = sum((1.0 if j <= i else 0.0) * V[j, d] for j in range(2))"
+    )
+    v = f32([[3], [np.inf]])
+    check(program, [v], [3, np.inf])
+    check(program, [v], [np.nan, np.inf])
+    with pytest.raises(CheckError):
+        check(program, [v], [3, 3])
+
+
+@pytest.mark.parametrize("dtype", dtypes.FLOATS)
+def test_poison_is_told_from_a_computed_nan(dtype):
+    program = parse(f"x: {dtype}[1]\ny: {dtype}[1]\ny[i] = x[i] - x[i]")
+    (expected,) = pickle.loads(pickle.dumps(emulate.expect(program, [np.full(1, np.inf, dtype)])))
+    expected.verify(np.full(1, np.nan, dtype))
+    left = np.full(1, emulate.poison(dtype))
+    assert np.isnan(left) and is_poison(left)
+    with pytest.raises(CheckError, match=r"y\[0\] was never written"):
+        expected.verify(left)
+    with pytest.raises(ArgumentError, match="1 places"):
+        expected.verify(np.zeros(2, dtype))
+
+
+@pytest.mark.parametrize("dtype", [*dtypes.INTEGERS, "bool"])
+def test_other_types_have_two_poisons(dtype):
+    first, second = emulate.poison(dtype), emulate.poison(dtype, second=True)
+    assert first != second and first.dtype == second.dtype == dtype
+
+
+def test_sample_inputs():
+    program = parse(
+        """
+        X: bf16[1500, 1000]
+        scale: int8[()]
+        row: int64[4000]
+        shifted[n] = row[n] + 0
+        Y[n, j] = X[shifted[n], j] * scale[()]
+        """
+    )
+    x, scale, row = emulate.sample_inputs(program, 3)
+    assert (x.dtype, x.shape, scale.shape) == (bfloat16, (1500, 1000), ())
+    assert x.min() > 0 and scale > 0
+    assert 0.9 < ((row >= 0) & (row < 1500)).mean() < 1 and row.max() > 1400
+    assert np.array_equal(emulate.sample_inputs(program, 3, negative=True)[0], -x)
+    assert not np.array_equal(emulate.sample_inputs(program, 4)[0], x)
