@@ -89,11 +89,13 @@ def cast_error(result: Value, operand: Estimate, source: str, target: str) -> Va
     if not np.any(error):
         return 0.0
     # Rounding keeps order, so the kernel's result lies between the rounded ends. Mostly these are one number.
-    low, high = (
-        distance(held_cast(end, "float64", target), result) for end in (value - error, value + error)
-    )
-    wraps = target in dtypes.INTEGERS and np.isinf(within_type(value, error, target))
-    return np.where(np.isinf(error) | wraps, np.inf, np.where(error > 0, np.maximum(low, high), 0))
+    low, high = (held_cast(end, "float64", target) for end in (value - error, value + error))
+    unknown = np.isinf(error)
+    if target in dtypes.INTEGERS:  # unless it wraps between them
+        unknown = np.isinf(within_type(value, error, dtypes.arithmetic_type(target))) | (low > high)
+        unknown |= error + 1 >= dtypes.limits(target)[1] // 2
+    spread = np.maximum(distance(low, result), distance(high, result))
+    return np.where(error > 0, np.where(unknown, np.inf, spread), 0)
 
 
 def operator_error(name: str, dtype: str, result: Value, operands: list[Estimate], strict: bool) -> Value:

@@ -57,7 +57,7 @@ def operands_of(reduction: Reduce) -> list[Expr]:
 
 
 def can_contract(operands: list[Estimate]) -> bool:
-    """Not if a zero may meet a value that is not finite: should that zero be a mask, the term is 0, not NaN."""
+    """Not if a zero may meet a value that is not finite: were that zero a mask, the term would be 0."""
     return all(
         np.isfinite(one.value).all() or np.all(other.value)
         for one, other in itertools.permutations(operands, 2)

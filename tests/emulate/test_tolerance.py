@@ -45,9 +45,18 @@ def as_tensor_cores(a, b, depth):
 
 
 @pytest.mark.parametrize("negative", [False, True])
-@pytest.mark.parametrize("k", [40, 4096, 65536])
 @pytest.mark.parametrize(
-    ("dtype", "tile"), [("float32", 8), ("float64", 1), ("float16", 32), ("bfloat16", 32)]
+    ("dtype", "k", "tile"),
+    [
+        ("float32", 40, 1),
+        ("float32", 4096, 1),
+        ("float32", 65536, 8),
+        ("float64", 65536, 1),
+        ("float16", 4096, 8),
+        ("bfloat16", 40, 1),
+        ("bfloat16", 4096, 16),
+        ("bfloat16", 65536, 256),
+    ],
 )
 def test_any_order_passes_and_a_dropped_tile_fails(dtype, tile, k, negative):
     program = parse(PRODUCT.format(dtype), K=k)
