@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import math
 from collections.abc import Iterator
@@ -16,7 +17,9 @@ from numpy.typing import NDArray
 from nautilus.errors import DeviceError, LimitError
 from nautilus.ir import dtypes
 from nautilus.runtime.compiler import INSTALL_WHEELS
-from nautilus.target.probe import probe
+from nautilus.target.probe import load_driver, probe
+
+_CAPTURE_MODE_RELAXED = 2
 
 
 def gpu_name() -> str | None:
@@ -69,13 +72,12 @@ def working_on(device: int, stream: int) -> Iterator[None]:
 @contextmanager
 def outside_capture() -> Iterator[None]:
     """Lets this thread allocate and load code even while a CUDA graph is being captured."""
-    driver = importlib.import_module("cuda.bindings.driver")
-    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    _, previous = driver.cuThreadExchangeStreamCaptureMode(relaxed)
+    exchange, mode = load_driver().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    exchange(ctypes.byref(mode))
     try:
         yield
     finally:
-        driver.cuThreadExchangeStreamCaptureMode(previous)
+        exchange(ctypes.byref(mode))
 
 
 class DeviceArray:
@@ -111,8 +113,8 @@ class DeviceArray:
         """The whole array, or its elements at the flat positions `places`. Waits for the stream."""
         with device_errors():
             chosen = self._bits if places is None else self._bits[load_cupy().asarray(places)]
-            values: NDArray[Any] = chosen.get().view(self.dtype)
-        return values.reshape(self.shape) if places is None else values
+            bits: NDArray[Any] = chosen.get()
+        return bits.reshape(self.shape if places is None else places.shape).view(self.dtype)
 
     def _as_bits(self, values: Any) -> NDArray[Any]:
         return np.ascontiguousarray(values, self.dtype).reshape(-1).view(self._bits.dtype)

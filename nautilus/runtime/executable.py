@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nautilus.ir.thread import Module
 from nautilus.runtime.device import DeviceArray, device_errors, load_cupy, outside_capture, working_on
@@ -53,7 +54,7 @@ class Executable:
         self._workspaces: dict[int, tuple[DeviceArray, list[int]]] = {}
 
         # CUDA takes the address of each parameter. Those stay fixed, and a call only refills the pointers.
-        self._pointers = (ctypes.c_uint64 * (plan.argument_count + len(plan.workspace_starts)))()
+        self._pointers: Any = (ctypes.c_uint64 * (plan.argument_count + len(plan.workspace_starts)))()
         self._lock = threading.Lock()
         self._launches = []
         with device_errors(), cuda.Device(device), outside_capture():

@@ -38,10 +38,15 @@ class Device:
 
 
 @cache
+def load_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@cache
 def probe(ordinal: int = 0) -> Device | None:
     """None where there is no driver or no such GPU."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = load_driver()
     except OSError:
         return None
     handle, name = ctypes.c_int(), ctypes.create_string_buffer(256)

@@ -1,0 +1,126 @@
+"""How each GPU's compiler spells types, operators and instructions. The printer holds no spelling itself."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib.resources import files
+
+from nautilus.target import Target
+
+TYPES = {
+    "float64": "double", "float32": "float", "float16": "float16", "bfloat16": "bfloat16",
+    "int64": "int64", "int32": "int", "int8": "int8", "uint8": "uint8", "bool": "bool",
+}  # fmt: skip
+
+# What moves so many bytes of a type in one access. The types that are not listed move as plain bits.
+VECTORS = {
+    ("float32", 8): "float2", ("float32", 16): "float4", ("float64", 16): "double2",
+    ("int32", 8): "int2", ("int32", 16): "int4",
+}  # fmt: skip
+BIT_VECTORS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
+
+Calls = dict[tuple[str, str], str]  # (operator, type of its operands) -> a call, with {} for the operands
+
+
+def _calls(dtypes: tuple[str, ...], **functions: str) -> Calls:
+    return {
+        (name, dtype): function if "{}" in function else function + "({})"
+        for name, function in functions.items()
+        for dtype in dtypes
+    }
+
+
+_FLOATS, _INTEGERS = ("float32", "float64"), ("int32", "int64")
+_C_MATH = {
+    name: name
+    for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil")
+} | {"pow": "pow", "abs": "fabs"}
+
+# An operator that has no call here is written with C's own sign.
+_COMMON = (
+    _calls(("float64",), **_C_MATH)
+    | _calls(("float32",), **{name: f"{function}f" for name, function in _C_MATH.items()})
+    | _calls(_FLOATS, max="max_nan", min="min_nan", floordiv="floor_fdiv", mod="floor_fmod")
+    | _calls(_FLOATS, sigmoid="sigmoid")
+    | _calls(_INTEGERS, add="wrap_add", sub="wrap_sub", mul="wrap_mul", neg="wrap_neg", abs="wrap_abs")
+    | _calls(_INTEGERS, pow="wrap_pow", floordiv="floor_div", mod="floor_mod", max="max", min="min")
+    | _calls(_INTEGERS, shl="shift_left", shr="shift_right")
+)
+_CUDA = _calls(_FLOATS + _INTEGERS, shuffle_xor="__shfl_xor_sync(0xffffffff, {})")
+_AMPERE = _calls(("float32",), max="max_nanf", min="min_nanf")
+_HIP = _calls(_FLOATS + _INTEGERS, shuffle_xor="__shfl_xor")
+# The compiler never joins these into an FMA.
+_CUDA_STRICT = _calls(("float64",), add="__dadd_rn", sub="__dsub_rn", mul="__dmul_rn", div="__ddiv_rn") | (
+    _calls(("float32",), add="__fadd_rn", sub="__fsub_rn", mul="__fmul_rn", div="__fdiv_rn")
+    | _calls(("float32",), rsqrt="__frsqrt_rn")
+)
+
+_HIP_PREAMBLE = ("#ifndef __HIPCC_RTC__", "#include <hip/hip_runtime.h>", "#endif")
+_HIP_STRICT = ("#pragma clang fp contract(off)",)
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    calls: Calls
+    helper_files: tuple[str, ...]  # in text/; a later file's helper replaces an earlier one of its name
+    launch_bounds: str
+    compile_command: str
+    preamble: tuple[str, ...] = ()
+
+    @cached_property
+    def helpers(self) -> Mapping[str, str]:
+        found = {}
+        for file in self.helper_files:
+            for section in read_text(file).split("\n//: ")[1:]:
+                name, _, definition = section.partition("\n")
+                found[name] = definition.strip()
+        return found
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """The functions and types that printed code may name, and a user's name must not hide."""
+        spellings = (*self.calls.values(), *TYPES.values(), *VECTORS.values(), *BIT_VECTORS.values())
+        return frozenset((*self.helpers, *identifiers(" ".join(spellings))))
+
+    def helpers_for(self, code: str) -> dict[str, str]:
+        """The helpers that `code` needs, each after those that it needs itself."""
+        needed: dict[str, str] = {}
+
+        def visit(text: str, user: str) -> None:
+            used = identifiers(text)
+            for name, definition in self.helpers.items():
+                if name in used and name != user and name not in needed:
+                    visit(definition, name)
+                    needed[name] = definition
+
+        visit(code, "")
+        return needed
+
+
+@cache
+def dialect_of(target: Target, strict: bool = False) -> Dialect:
+    if target.platform == "hip":
+        return Dialect(
+            _COMMON | _HIP,
+            ("common.cuh", "hip.cuh"),
+            launch_bounds="__launch_bounds__({threads})",  # a second number would count wavefronts there
+            compile_command=f"hipcc -O3 -std=c++17 --offload-arch={target.architecture}",
+            preamble=_HIP_PREAMBLE + (_HIP_STRICT if strict else ()),
+        )
+    ampere = target.arch >= 80
+    virtual = target.architecture.replace("sm_", "compute_")
+    return Dialect(
+        _COMMON | _CUDA | (_AMPERE if ampere else {}) | (_CUDA_STRICT if strict else {}),
+        ("common.cuh", "sm_75.cuh", *(["sm_80.cuh"] if ampere else [])),
+        launch_bounds="__launch_bounds__({threads}, {min_blocks})",
+        compile_command=f"nvcc -O3 -std=c++17 -arch={virtual} -code={target.architecture},{virtual}",
+    )
+
+
+def read_text(file: str) -> str:
+    return (files(__package__) / "text" / file).read_text(encoding="utf-8")
+
+
+def identifiers(code: str) -> set[str]:
+    return set(re.findall(r"\b[A-Za-z_]\w*", re.sub("//.*", "", code)))

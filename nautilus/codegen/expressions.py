@@ -1,0 +1,147 @@
+"""Prints scalar expressions. The C++ type of each piece is exactly the expression's type."""
+
+import math
+
+import numpy as np
+
+from nautilus.codegen.addresses import Addresses
+from nautilus.codegen.dialect import TYPES, Dialect
+from nautilus.codegen.indices import IndexPrinter, integer
+from nautilus.codegen.names import Names
+from nautilus.codegen.syntax import Code, call, conditional, infix, number, prefix
+from nautilus.ir import dtypes
+from nautilus.ir.expr import COMPARISONS, LOGICAL, SYMBOLS, Const, Load, Named, Op, cast, constant_value
+from nautilus.ir.index import Index
+from nautilus.ir.node import Expr
+from nautilus.ir.thread import Buffer
+
+_INFIX = SYMBOLS | {"and": "&&", "or": "||"}
+_PREFIX = {"neg": "-", "not": "!"}
+_MIRRORED = {"<": ">", "<=": ">="}
+_HALVES = ("float16", "bfloat16")
+
+
+class ExpressionPrinter:
+    def __init__(self, dialect: Dialect, names: Names, strict: bool = False) -> None:
+        self.dialect, self.names, self.strict = dialect, names, strict
+        self.indices = IndexPrinter(names, self.code)
+        self.addresses = Addresses(names, self.indices)
+
+    def code(self, x: Expr) -> Code:
+        match x:
+            case Index():
+                return self.indices.value(x)
+            case Const(value):
+                return literal(value, x.dtype)
+            case Named():
+                return Code(self.names[x])
+            case Load(Buffer() as buffer, (offset,)):
+                return self.addresses.element(buffer, offset)
+            case Op("cast", (operand,)):
+                return convert(self.code(operand), operand.dtype, x.dtype)
+            case Op("where", operands):
+                return conditional(*map(self.code, operands))
+            case Op():
+                return self._operation(x)
+        raise AssertionError(f"{x} does not belong in Thread IR")
+
+    def function_for(self, x: Op) -> str | None:
+        """None where one of C's own signs means the same."""
+        if x.dtype in dtypes.INTEGERS and _is_defined_in_c(x):
+            return None
+        return self.dialect.calls.get((x.name, x.operands[0].dtype))
+
+    def _operation(self, x: Op) -> Code:
+        own_type = x.operands[0].dtype
+        wide_type = dtypes.arithmetic_type(own_type)
+        if own_type != wide_type and x.name not in LOGICAL:  # the narrow types have no operators
+            widened = tuple(cast(operand, dtypes.arithmetic_type(operand.dtype)) for operand in x.operands)
+            if x.name in COMPARISONS:
+                return self.code(Op(x.name, widened, "bool"))
+            return convert(self.code(Op(x.name, widened, wide_type)), wide_type, x.dtype)
+
+        if (
+            x.name == "pow"
+            and x.dtype in dtypes.FLOATS
+            and not self.strict
+            and constant_value(x.operands[1]) == 2
+        ):
+            return call("square", self.code(x.operands[0]))
+        operands = [self.code(operand) for operand in x.operands]
+        if function := self.function_for(x):
+            return call(function, *operands)
+        if x.name in _PREFIX:
+            return prefix(_PREFIX[x.name], *operands)
+        left, sign, right = operands[0], _INFIX[x.name], operands[1]
+        if sign in _MIRRORED and constant_value(x.operands[0]) is not None:
+            return infix(right, _MIRRORED[sign], left)
+        return infix(left, sign, right)
+
+
+def literal(value: dtypes.Number, dtype: str) -> Code:
+    if dtype == "bool":
+        return Code("true" if value else "false")
+    if dtype in dtypes.INTEGERS:
+        return convert(integer(int(value), dtype == "int64"), dtypes.arithmetic_type(dtype), dtype)
+    if math.isfinite(value):
+        if dtype == "float64":
+            return number(repr(value))
+        return convert(number(f"{np.float32(value)!s}f"), "float32", dtype)
+    special = call("not_a_number" if math.isnan(value) else "infinity")
+    return convert(prefix("-", special) if value < 0 else special, "float32", dtype)
+
+
+def convert(code: Code, source: str, target: str) -> Code:
+    if source == target:
+        return code
+    if source in _HALVES:
+        return convert(call("float", code), "float32", target)
+    if target == "bool":
+        return infix(code, "!=", number("0"))
+    if target in _HALVES and (source, target) != ("float64", "float16"):
+        code = convert(code, source, "float32")
+    elif source in dtypes.FLOATS and target in dtypes.INTEGERS:
+        wide_type = dtypes.arithmetic_type(target)
+        return convert(call(f"saturate_cast<{TYPES[wide_type]}>", code), wide_type, target)
+    return call(TYPES[target], code)
+
+
+def _is_defined_in_c(x: Op) -> bool:
+    """Whether an integer operation is sure to stay clear of overflow and of overlong shifts."""
+    if x.name == "shr":
+        lo, hi = _bounds(x.operands[1])
+        return lo >= 0 and hi < 8 * dtypes.size_of(x.dtype)
+    exact = _exact_bounds(x)
+    return exact is not None and _holds(x.dtype, exact)
+
+
+def _holds(dtype: str, bounds: tuple[int, int]) -> bool:
+    lowest, highest = dtypes.limits(dtype)
+    return lowest <= bounds[0] and bounds[1] <= highest
+
+
+def _exact_bounds(x: Expr) -> tuple[int, int] | None:
+    """Of a sum, difference or product, were it not to wrap."""
+    if not isinstance(x, Op) or x.name not in ("add", "sub", "mul"):
+        return None
+    (left_lo, left_hi), (right_lo, right_hi) = map(_bounds, x.operands)
+    if x.name == "mul":
+        corners = [a * b for a in (left_lo, left_hi) for b in (right_lo, right_hi)]
+        return min(corners), max(corners)
+    if x.name == "sub":
+        return left_lo - right_hi, left_hi - right_lo
+    return left_lo + right_lo, left_hi + right_hi
+
+
+def _bounds(x: Expr) -> tuple[int, int]:
+    lowest, highest = map(int, dtypes.limits(x.dtype))
+    match x:
+        case Index():
+            return x.lo, x.hi
+        case Const(value):
+            return int(value), int(value)
+        case Op("cast", (operand,)) if operand.dtype not in dtypes.FLOATS:
+            found: tuple[int, int] | None = _bounds(operand)
+        case _:
+            found = _exact_bounds(x)
+    return found if found and _holds(x.dtype, found) else (lowest, highest)

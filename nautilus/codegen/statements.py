@@ -1,0 +1,234 @@
+"""Prints one launch as a `__global__` function, each line with the origin of its statement."""
+
+from typing import NamedTuple
+
+from nautilus.codegen.addresses import is_scalar
+from nautilus.codegen.dialect import BIT_VECTORS, TYPES, VECTORS, Dialect
+from nautilus.codegen.expressions import ExpressionPrinter
+from nautilus.codegen.names import Names, comment
+from nautilus.codegen.syntax import INDENT, WIDTH, Code, call, conditional, infix, prefix, wrap
+from nautilus.ir import dtypes, thread
+from nautilus.ir.expr import TRUE, Load, Op, const, op
+from nautilus.ir.index import Index, Var, index
+from nautilus.ir.origin import Origin
+from nautilus.ir.thread import Block, Buffer, Launch, Statement
+
+SHARED_MEMORY = "shared_memory"
+_UPDATES = {"add": "+=", "sub": "-=", "mul": "*=", "div": "/="}
+_UNROLL = {True: "#pragma unroll", False: "#pragma unroll 1"}
+
+
+class Line(NamedTuple):
+    text: str
+    origin: Origin
+
+
+def describe_shape(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape))
+
+
+class LaunchPrinter:
+    """`names` already holds the global buffers, so that they are named alike in every launch."""
+
+    def __init__(self, launch: Launch, dialect: Dialect, names: Names, strict: bool) -> None:
+        self._launch, self._dialect, self._names = launch, dialect, names
+        self._expressions = ExpressionPrinter(dialect, names, strict)
+        self._indices, self._addresses = self._expressions.indices, self._expressions.addresses
+        self._lines: list[Line] = []
+        self._depth = 0
+        self._origin = Origin(launch.name)
+
+        self._used: set[Var] = set()
+        self._vectorised: set[Buffer] = set()
+        for statement in thread.statements(launch.body):
+            self._used.update(*(x.vars for x in thread.expressions_of(statement)))
+            if isinstance(statement, thread.Copy) and statement.count > 1:
+                self._vectorised |= {statement.source, statement.target}
+
+    def function(self, symbol: str) -> list[Line]:
+        self._signature(symbol)
+        self._depth = 1
+        with self._names.scope():
+            self._shared_buffers()
+            self._hardware_indices()
+            self._statements(self._launch.body)
+        self._depth = 0
+        self._write("}")
+        return self._lines
+
+    def _signature(self, symbol: str) -> None:
+        launch = self._launch
+        shared = f", {launch.shared_bytes:,} bytes of shared memory" if launch.shared else ""
+        grid, block = _describe_extents(launch.grid), _describe_extents(launch.block)
+        self._write(comment(f"{launch.name}: a grid of {grid}, blocks of {block}{shared}."))
+        bounds = self._dialect.launch_bounds.format(threads=launch.threads, min_blocks=launch.min_blocks)
+        self._write(f'extern "C" __global__ void {bounds}')
+        parameters = [
+            f"{qualifier}{TYPES[buffer.dtype]}* __restrict__ {self._names[buffer]}"
+            for qualifier, buffers in (("const ", launch.reads), ("", launch.writes))
+            for buffer in buffers
+        ]
+        self._write(f"{symbol}({', '.join(parameters)}) {{")
+
+    def _shared_buffers(self) -> None:
+        if self._launch.shared:
+            self._write(f"extern __shared__ __align__(1024) char {SHARED_MEMORY}[];")
+        for buffer in self._launch.shared:
+            pointer, name = f"{TYPES[buffer.dtype]}*", self._names.declare(buffer, buffer.name)
+            place = f"{SHARED_MEMORY} + {buffer.start}" if buffer.start else SHARED_MEMORY
+            declaration = f"{pointer} const {name} = reinterpret_cast<{pointer}>({place});"
+            self._write_with_remark(declaration, describe_shape(buffer.shape))
+
+    def _hardware_indices(self) -> None:
+        facts = []
+        for unit, variables in (("block", self._launch.block_index), ("thread", self._launch.thread_index)):
+            for axis, var in zip("xyz", variables, strict=True):
+                if var in self._used:
+                    built_in = f"{unit}Idx.{axis}"
+                    wish = f"{unit}_{axis}" if var.name == built_in else var.name
+                    self._write(f"const {self._indices.declare(var, wish, natural=True)} = {built_in};")
+                    facts.append(f"{self._names[var]} >= 0")
+        if facts:
+            assumption = f"__builtin_assume({' && '.join(facts)});"
+            self._write_with_remark(assumption, "so that / and % need no fix-up for a sign")
+
+    def _statements(self, block: Block) -> None:
+        outer = self._origin
+        for statement in block:
+            self._origin = statement.origin
+            if not thread.blocks_of(statement) or (isinstance(statement, thread.For) and statement.unroll):
+                for declaration in self._addresses.declare_pointers(statement, self._launch.reads):
+                    self._write(declaration)
+            self._statement(statement)
+        self._origin = outer
+
+    def _nested(self, block: Block) -> None:
+        self._depth += 1
+        with self._names.scope():
+            self._statements(block)
+        self._depth -= 1
+
+    def _statement(self, statement: Statement) -> None:
+        match statement:
+            case thread.Comment(text):
+                previous = self._lines[-1].text
+                if not previous.endswith("{") and not previous.lstrip().startswith("//"):
+                    self._lines.append(Line("", self._origin))
+                self._write(comment(text))
+            case thread.Declare(buffer):
+                self._declare(buffer)
+            case thread.Let():
+                self._let(statement)
+            case thread.Store():
+                self._store(statement)
+            case thread.Copy():
+                self._copy(statement)
+            case thread.Commit():
+                self._write("commit_copies();")
+            case thread.Wait(pending):
+                self._write(f"wait_copies<{pending}>();")
+            case thread.Barrier(reason):
+                self._write_with_remark("__syncthreads();", reason)
+            case thread.For():
+                self._for(statement)
+            case thread.If():
+                self._if(statement, "if")
+            case _:
+                raise AssertionError(f"the printer does not know {type(statement).__name__}")
+
+    def _declare(self, buffer: Buffer) -> None:
+        alignment = "__align__(16) " if buffer in self._vectorised else ""
+        extent = "" if is_scalar(buffer) else f"[{max(buffer.size, 1)}]"
+        declaration = f"{alignment}{TYPES[buffer.dtype]} {self._names.declare(buffer, buffer.name)}{extent};"
+        is_tile = sum(extent > 1 for extent in buffer.shape) > 1
+        self._write_with_remark(declaration, describe_shape(buffer.shape) if is_tile else "")
+
+    def _let(self, let: thread.Let) -> None:
+        name, value = let.name, let.value
+        code = self._expressions.code(value)
+        if isinstance(name, Var):
+            constant = isinstance(value, Index) and self._indices.is_constant(value)
+            natural = isinstance(value, Index) and self._indices.is_natural(value)
+            declaration = self._indices.declare(name, name.name, constant=constant, natural=natural)
+        else:
+            declaration = f"{TYPES[name.dtype]} {self._names.declare(name, name.name)}"
+        self._write(f"const {declaration} = {code};")
+
+    def _store(self, store: thread.Store) -> None:
+        sign, value = "=", store.value
+        match value:
+            case Op(name, (left, right)) if name in _UPDATES and left is Load(store.buffer, (store.offset,)):
+                if value.dtype in ("float32", "float64") and not self._expressions.function_for(value):
+                    sign, value = _UPDATES[name], right
+        element = self._addresses.element(store.buffer, store.offset)
+        self._write(f"{element} {sign} {self._expressions.code(value)};")
+
+    def _copy(self, copy: thread.Copy) -> None:
+        dtype = copy.source.dtype
+        if copy.count == 1 and not copy.asynchronous:
+            value = op("where", copy.when, Load(copy.source, (copy.source_offset,)), const(0, dtype))
+            self._store(thread.Store(copy.target, copy.target_offset, value))
+            return
+        target = prefix("&", self._addresses.element(copy.target, copy.target_offset))
+        source = prefix("&", self._addresses.element(copy.source, copy.source_offset))
+        function, conditions = "copy", []
+        if copy.when is not TRUE:
+            function, conditions = "copy_or_zero", [self._expressions.code(copy.when)]
+            if copy.source_offset.children:  # the offset itself reads memory, which the condition guards
+                source = conditional(conditions[0], source, Code(self._names[copy.source]))
+        size = copy.count * dtypes.size_of(dtype)
+        if copy.asynchronous:
+            function += f"_async<{size}>"
+        else:
+            function += f"_as<{VECTORS.get((dtype, size), BIT_VECTORS[size])}>"
+        self._write(f"{call(function, target, source, *conditions)};")
+
+    def _for(self, loop: thread.For) -> None:
+        var = loop.var
+        start = index(var.lo) if loop.start is None else loop.start
+        stop = index(var.lo + var.extent) if loop.stop is None else loop.stop
+        start_code, stop_code = self._expressions.code(start), self._expressions.code(stop)
+        fixed = all(isinstance(bound, Index) and self._indices.is_constant(bound) for bound in (start, stop))
+        if loop.unroll is not None:
+            self._write(_UNROLL[loop.unroll])
+        with self._names.scope():
+            counter = self._indices.declare(
+                var, var.name, constant=fixed and bool(loop.unroll), past=loop.step
+            )
+            name = self._names[var]
+            advance = f"++{name}" if loop.step == 1 else f"{name} += {loop.step}"
+            self._write(f"for ({counter} = {start_code}; {infix(Code(name), '<', stop_code)}; {advance}) {{")
+            self._nested(loop.body)
+        self._write("}")
+
+    def _if(self, branch: thread.If, opening: str) -> None:
+        self._write(f"{opening} ({self._expressions.code(branch.condition)}) {{")
+        self._nested(branch.body)
+        match branch.otherwise:
+            case (thread.If() as following,):
+                self._origin = following.origin
+                self._if(following, "} else if")
+                return
+            case (_, *_):
+                self._write("} else {")
+                self._nested(branch.otherwise)
+        self._write("}")
+
+    def _write(self, code: str) -> None:
+        self._lines += [Line(text, self._origin) for text in wrap(code, self._depth)]
+
+    def _write_with_remark(self, code: str, remark: str) -> None:
+        """The remark goes beside the code if it fits, else above."""
+        if remark:
+            both = f"{code}  {comment(remark)}"
+            if len(INDENT * self._depth + both) <= WIDTH:
+                code = both
+            else:
+                self._write(comment(remark))
+        self._write(code)
+
+
+def _describe_extents(extents: tuple[int, ...]) -> str:
+    while len(extents) > 1 and extents[-1] == 1:
+        extents = extents[:-1]
+    return describe_shape(extents)

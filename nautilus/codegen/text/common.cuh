@@ -1,0 +1,138 @@
+// Helpers for every GPU. Each starts at a line "//: name", and is printed only where that name is used.
+
+//: int8
+using int8 = signed char;
+
+//: uint8
+using uint8 = unsigned char;
+
+//: int64
+using int64 = long long;
+
+//: uint64
+using uint64 = unsigned long long;
+
+//: infinity
+__device__ __forceinline__ float infinity() { return __uint_as_float(0x7f800000); }
+
+//: not_a_number
+__device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fc00000); }
+
+//: bfloat16_bits
+// Rounds to the nearest, and ties to even.
+__device__ __forceinline__ unsigned short bfloat16_bits(float x) {
+  const unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+//: bfloat16
+struct bfloat16 {
+  unsigned short bits;
+  bfloat16() = default;
+  __device__ explicit bfloat16(float x) : bits(bfloat16_bits(x)) {}
+  __device__ explicit operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+};
+
+//: max_nan
+// Passes a NaN on, which fmax would drop.
+template <typename T> __device__ __forceinline__ T max_nan(T a, T b) { return a > b || a != a ? a : b; }
+
+//: min_nan
+// Passes a NaN on, which fmin would drop.
+template <typename T> __device__ __forceinline__ T min_nan(T a, T b) { return a < b || a != a ? a : b; }
+
+//: square
+template <typename T> __device__ __forceinline__ T square(T x) { return x * x; }
+
+//: sigmoid
+template <typename T> __device__ __forceinline__ T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+
+//: floor_fmod
+// The remainder has the divisor's sign, as in NumPy.
+template <typename T> __device__ __forceinline__ T floor_fmod(T a, T b) {
+  const T rest = fmod(a, b);
+  if (rest == 0) return copysign(T(0), b);
+  return (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+//: floor_fdiv
+// The floor of the exact quotient, as in NumPy. floor(a / b) would round twice.
+template <typename T> __device__ __forceinline__ T floor_fdiv(T a, T b) {
+  if (b == 0) return a / b;
+  const T rest = fmod(a, b);
+  const T quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
+  if (quotient == 0) return copysign(T(0), a / b);
+  return floor(quotient) + (quotient - floor(quotient) > T(0.5));
+}
+
+//: saturate_cast
+// Rounds toward zero and stops at the type's limits. NaN gives 0.
+template <typename To, typename From> __device__ __forceinline__ To saturate_cast(From x) {
+  constexpr uint64 limit = uint64(1) << (8 * sizeof(To) - 1);
+  return x != x ? 0 : x >= From(limit) ? To(limit - 1) : x <= -From(limit) ? To(limit) : To(x);
+}
+
+//: wrap_add
+template <typename T> __device__ __forceinline__ T wrap_add(T a, T b) { return T(uint64(a) + uint64(b)); }
+
+//: wrap_sub
+template <typename T> __device__ __forceinline__ T wrap_sub(T a, T b) { return T(uint64(a) - uint64(b)); }
+
+//: wrap_mul
+template <typename T> __device__ __forceinline__ T wrap_mul(T a, T b) { return T(uint64(a) * uint64(b)); }
+
+//: wrap_neg
+template <typename T> __device__ __forceinline__ T wrap_neg(T a) { return T(0 - uint64(a)); }
+
+//: wrap_abs
+template <typename T> __device__ __forceinline__ T wrap_abs(T a) { return a < 0 ? wrap_neg(a) : a; }
+
+//: wrap_pow
+template <typename T> __device__ __forceinline__ T wrap_pow(T base, T exponent) {
+  if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+  T power = 1;
+  for (; exponent > 0; exponent >>= 1, base = wrap_mul(base, base)) {
+    if (exponent & 1) power = wrap_mul(power, base);
+  }
+  return power;
+}
+
+//: floor_div
+// Rounds down, as in Python. Division by zero gives 0.
+template <typename T> __device__ __forceinline__ T floor_div(T a, T b) {
+  if (b == 0 || b == -1) return b == 0 ? 0 : wrap_neg(a);
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+//: floor_mod
+// The remainder has the divisor's sign, as in Python. Division by zero gives 0.
+template <typename T> __device__ __forceinline__ T floor_mod(T a, T b) {
+  if (b == 0 || b == -1) return 0;
+  const T rest = a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+//: shift_left
+template <typename T> __device__ __forceinline__ T shift_left(T a, T count) {
+  return uint64(count) < 8 * sizeof(T) ? T(uint64(a) << count) : 0;
+}
+
+//: shift_right
+template <typename T> __device__ __forceinline__ T shift_right(T a, T count) {
+  return uint64(count) < 8 * sizeof(T) ? a >> count : a < 0 ? -1 : 0;
+}
+
+//: copy_as
+// One load and one store, each as wide as a Vector.
+template <typename Vector> __device__ __forceinline__ void copy_as(void* to, const void* from) {
+  *static_cast<Vector*>(to) = *static_cast<const Vector*>(from);
+}
+
+//: copy_or_zero_as
+// One load and one store, each as wide as a Vector. Outside the tensor it reads nothing and writes zeros.
+template <typename Vector>
+__device__ __forceinline__ void copy_or_zero_as(void* to, const void* from, bool inside) {
+  Vector value = {};
+  if (inside) value = *static_cast<const Vector*>(from);
+  *static_cast<Vector*>(to) = value;
+}

@@ -1,0 +1,4 @@
+// Helpers for AMD GPUs.
+
+//: float16
+using float16 = _Float16;
