@@ -61,7 +61,7 @@ class Addresses:
                 yield f"{pointee}* {name} = &{self._names[buffer]}[{self._indices.subscript(base)}];"
 
     def _pointer(self, buffer: Buffer, base: Index) -> tuple[Buffer, Index, frozenset[str]]:
-        """What tells pointers apart. A variable that is declared again gets a new name, and so a new pointer."""
+        """The key of a pointer. A variable that is declared again gets a new name, and so a new pointer."""
         return buffer, base, frozenset(self._names[var] for var in base.vars)
 
 

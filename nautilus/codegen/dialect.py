@@ -66,16 +66,13 @@ class Dialect:
     helper_files: tuple[str, ...]  # in text/; a later file's helper replaces an earlier one of its name
     launch_bounds: str
     compile_command: str
+    language: str  # as the compiler's -x names it, and the usual suffix of a file
+    misaligned_error: str
     preamble: tuple[str, ...] = ()
 
     @cached_property
     def helpers(self) -> Mapping[str, str]:
-        found = {}
-        for file in self.helper_files:
-            for section in read_text(file).split("\n//: ")[1:]:
-                name, _, definition = section.partition("\n")
-                found[name] = definition.strip()
-        return found
+        return {name: text for file in self.helper_files for name, text in sections(file).items()}
 
     @cached_property
     def words(self) -> frozenset[str]:
@@ -106,6 +103,8 @@ def dialect_of(target: Target, strict: bool = False) -> Dialect:
             ("common.cuh", "hip.cuh"),
             launch_bounds="__launch_bounds__({threads})",  # a second number would count wavefronts there
             compile_command=f"hipcc -O3 -std=c++17 --offload-arch={target.architecture}",
+            language="hip",
+            misaligned_error="hipErrorInvalidValue",
             preamble=_HIP_PREAMBLE + (_HIP_STRICT if strict else ()),
         )
     ampere = target.arch >= 80
@@ -115,11 +114,15 @@ def dialect_of(target: Target, strict: bool = False) -> Dialect:
         ("common.cuh", "sm_75.cuh", *(["sm_80.cuh"] if ampere else [])),
         launch_bounds="__launch_bounds__({threads}, {min_blocks})",
         compile_command=f"nvcc -O3 -std=c++17 -arch={virtual} -code={target.architecture},{virtual}",
+        language="cu",
+        misaligned_error="cudaErrorMisalignedAddress",
     )
 
 
-def read_text(file: str) -> str:
-    return (files(__package__) / "text" / file).read_text(encoding="utf-8")
+def sections(file: str) -> dict[str, str]:
+    """The named parts of a file in text/."""
+    parts = (files(__package__) / "text" / file).read_text(encoding="utf-8").split("\n//: ")[1:]
+    return {name: text.strip() for name, _, text in (part.partition("\n") for part in parts)}
 
 
 def identifiers(code: str) -> set[str]:

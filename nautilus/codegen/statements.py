@@ -87,7 +87,7 @@ class LaunchPrinter:
                     built_in = f"{unit}Idx.{axis}"
                     wish = f"{unit}_{axis}" if var.name == built_in else var.name
                     self._write(f"const {self._indices.declare(var, wish, natural=True)} = {built_in};")
-                    facts.append(f"{self._names[var]} >= 0")
+                    facts.append(f"{self._names[var]} < {var.extent}u")
         if facts:
             assumption = f"__builtin_assume({' && '.join(facts)});"
             self._write_with_remark(assumption, "so that / and % need no fix-up for a sign")

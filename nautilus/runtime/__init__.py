@@ -2,7 +2,7 @@
 
 from nautilus.runtime.compiler import Compiled, Resources, compile_source, has_compiler
 from nautilus.runtime.device import DeviceArray, gpu_name
-from nautilus.runtime.executable import Executable, Plan, plan
+from nautilus.runtime.executable import Executable, Plan, host_for, plan
 from nautilus.runtime.timing import Timing, time_us
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "compile_source",
     "gpu_name",
     "has_compiler",
+    "host_for",
     "plan",
     "time_us",
 ]

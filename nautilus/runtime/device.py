@@ -51,6 +51,11 @@ def device_errors() -> Iterator[None]:
         raise DeviceError(f"The GPU reported {error}.", remedy) from error
 
 
+def current_device() -> int:
+    with device_errors():
+        return int(load_cupy().cuda.runtime.getDevice())
+
+
 @dataclass(frozen=True)
 class StreamHandle:
     """Any library's stream, in the form that CuPy takes."""
@@ -113,8 +118,10 @@ class DeviceArray:
         """The whole array, or its elements at the flat positions `places`. Waits for the stream."""
         with device_errors():
             chosen = self._bits if places is None else self._bits[load_cupy().asarray(places)]
-            bits: NDArray[Any] = chosen.get()
-        return bits.reshape(self.shape if places is None else places.shape).view(self.dtype)
+            values: NDArray[Any] = chosen.get().view(self.dtype)
+        if places is None:
+            values = values.reshape(self.shape)
+        return values
 
     def _as_bits(self, values: Any) -> NDArray[Any]:
         return np.ascontiguousarray(values, self.dtype).reshape(-1).view(self._bits.dtype)

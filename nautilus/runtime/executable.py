@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nautilus.ir.thread import Module
+from nautilus.errors import DeviceError
+from nautilus.ir.thread import Copy, Module, statements
 from nautilus.runtime.device import DeviceArray, device_errors, load_cupy, outside_capture, working_on
+from nautilus.target import Target
+from nautilus.target.catalogue import present
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,23 @@ def plan(module: Module, symbols: Sequence[str]) -> Plan:
     )
     starts = tuple(buffer.start for buffer in module.workspace)
     return Plan(len(module.args), starts, module.workspace_bytes, launches)
+
+
+def host_for(module: Module, target: Target, device: int) -> Target:
+    """The GPU with that number, if it can run what was lowered for `target`."""
+    gpu = present(device)
+    assert gpu is not None
+    steps = (statement for launch in module.launches for statement in statements(launch.body))
+    if target.platform != gpu.platform:
+        lack = "is another maker's"
+    elif not gpu.has_async_copy and any(isinstance(step, Copy) and step.asynchronous for step in steps):
+        lack = "has no asynchronous copies"
+    elif any(launch.shared_bytes > gpu.max_shared_per_block for launch in module.launches):
+        lack = f"has only {gpu.max_shared_per_block:,} bytes of shared memory for a block"
+    else:
+        return gpu
+    cause = f"The kernel was built for {target.name}, and this GPU, the {gpu.title}, {lack}."
+    raise DeviceError(cause, "Build it for target.cuda(), or run it with kernel.emulate(...).")
 
 
 class Executable:

@@ -1,0 +1,209 @@
+"""Prints the Math level as plain loops, for the exported file's self-test.
+
+The schedule and the lowering have no part in this. Floats become the intervals of text/self_test.cuh.
+"""
+
+import math
+from functools import cache
+
+from nautilus.codegen.dialect import TYPES, Dialect, identifiers
+from nautilus.codegen.expressions import ExpressionPrinter, convert, literal
+from nautilus.codegen.names import Names
+from nautilus.codegen.syntax import Code, call, prefix, wrap
+from nautilus.ir import dtypes
+from nautilus.ir.expr import COMBINERS, TRUE, Const, Load, Op, Reduce, const, identity, named, op, walk
+from nautilus.ir.index import Index, Var, flatten, unflatten
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Program, Tensor
+
+KEPT_ELEMENTS = 2**27  # of intermediates, at up to 24 bytes each; any others are computed where they are read
+LARGEST_EXPRESSION = 64  # nodes; a larger one gets a function, so that shared parts are printed once
+
+# How the struct Arithmetic spells each operator on floats. T stands for the type that the kernel uses.
+_OPERATORS = {
+    "lt": "lt", "le": "le", "eq": "eq", "ne": "ne", "neg": "neg", "abs": "absolute",
+    "max": "maximum", "min": "minimum", "floor": "round_down", "ceil": "round_up", "pow": "power<T>",
+    **{name: f"{name}<T>" for name in ("add", "sub", "mul", "div", "floordiv", "mod")},
+    **{name: f"wave<T>({{}}, [](double x) {{ return {name}(x); }})" for name in ("sin", "cos")},
+    **{
+        name: f"monotonic<T>({{}}, [](double x) {{ return {name}(x); }}, {roundoffs_of_one})"
+        for name, roundoffs_of_one in (
+            ("exp", 0), ("exp2", 0), ("sqrt", 0), ("rsqrt", 0), ("sigmoid", 0),
+            ("log", 8), ("log2", 8), ("tanh", 8), ("erf", 8),
+        )
+    },
+}  # fmt: skip
+_MEMBERS = "Real Sum Which memory place compute recall exactly is_nan at_ends at_both_ends include total_of"
+
+
+def value_type(dtype: str) -> str:
+    return "Real" if dtype in dtypes.FLOATS else TYPES[dtype]
+
+
+def kept_tensors(program: Program) -> list[Tensor]:
+    """The intermediates that the reference stores, in order. The smallest are chosen first."""
+    read = {operand for tensor in program.tensors for operand in tensor.operands if operand.body is not None}
+    room, kept = KEPT_ELEMENTS, set()
+    for tensor in sorted(filter(read.__contains__, program.tensors), key=lambda tensor: tensor.size):
+        if (room := room - tensor.size) >= 0:
+            kept.add(tensor)
+    return list(filter(kept.__contains__, program.tensors))
+
+
+def work_of(tensor: Tensor, kept: list[Tensor]) -> int:
+    """About how many operations the reference spends on one element."""
+
+    @cache
+    def work(node: Expr) -> int:
+        own = sum(map(work, node.children)) + (not isinstance(node, Index))
+        match node:
+            case Reduce(_, _, axes, _):
+                return own * math.prod(axis.extent for axis in axes)
+            case Load(Tensor(body=Expr() as body) as source) if source not in kept:
+                return own + work(body)
+        return own
+
+    return max(work(tensor.body), 1) if tensor.body else 1
+
+
+class ReferencePrinter(ExpressionPrinter):
+    """Prints the members of the struct Reference. A tensor's number is its place in `program.tensors`."""
+
+    def __init__(self, program: Program, dialect: Dialect) -> None:
+        operators = identifiers(" ".join(_OPERATORS.values())) - {"x", "T"}
+        super().__init__(dialect, Names({*dialect.words, *operators, *_MEMBERS.split()}))
+        self._program, self._kept = program, kept_tensors(program)
+        self._sizes: dict[Expr, int] = {}
+        self._lines: list[str] = []
+
+    def members(self) -> list[str]:
+        self._write(1, f"const void* memory[{len(self._program.tensors)}] = {{}};")
+        for number, tensor in enumerate(self._program.tensors):
+            self._lines.append("")
+            if tensor.body is not None:
+                self._lift_parts(tensor.body, tensor.name)
+                self._compute(number, tensor, tensor.body)
+            if any(tensor in reader.operands for reader in self._program.tensors):
+                self._accessor(number, tensor)
+        return self._lines
+
+    def code(self, x: Expr) -> Code:
+        if isinstance(x, Op | Reduce) and x in self.names:
+            return call(self.names[x], *(Code(self.names[var]) for var in _parameters(x)))
+        return self._spell(x)
+
+    def _spell(self, x: Expr) -> Code:
+        match x:
+            case Load(Tensor() as tensor, indices):
+                return call(self.names[tensor], self.indices.subscript(flatten(indices, tensor.shape)))
+            case Const(value) if x.dtype in dtypes.FLOATS:
+                return call("exactly", literal(value, "float64"))
+            case Op("cast", (operand,)) if x.dtype in dtypes.FLOATS or operand.dtype in dtypes.FLOATS:
+                return self._cast(operand, x.dtype)
+            case Op("eq" | "ne" as name, (left, right)) if left is right and left.dtype in dtypes.FLOATS:
+                is_nan = call("is_nan", self.code(left))
+                return is_nan if name == "ne" else prefix("!", is_nan)
+            case Op(name, operands) if operands[0].dtype in dtypes.FLOATS:
+                own_type = TYPES[dtypes.arithmetic_type(operands[0].dtype)]
+                return call(_OPERATORS[name].replace("<T>", f"<{own_type}>"), *map(self.code, operands))
+        return super().code(x)
+
+    def _cast(self, operand: Expr, dtype: str) -> Code:
+        source = operand.dtype
+        if source not in dtypes.FLOATS:
+            return call("exactly", convert(convert(self.code(operand), source, dtype), dtype, "float64"))
+        if dtype == "bool":
+            return self.code(op("ne", operand, const(0, source)))
+        end = convert(Code("x"), "float64", dtype)
+        if dtype not in dtypes.FLOATS:
+            return call("at_both_ends", self.code(operand), Code(f"[](double x) {{ return {end}; }}"))
+        if dtypes.size_of(dtype) > dtypes.size_of(source):
+            return self.code(operand)
+        rounding = Code(f"[](double x) {{ return {convert(end, dtype, 'float64')}; }}")
+        return call("at_ends", self.code(operand), rounding)
+
+    def _accessor(self, number: int, tensor: Tensor) -> None:
+        result = value_type(tensor.dtype)
+        if tensor.body is None:
+            value = Code(f"static_cast<const {TYPES[tensor.dtype]}*>(memory[{number}])[place]")
+            if tensor.dtype in dtypes.FLOATS:
+                value = call("exactly", convert(value, tensor.dtype, "float64"))
+        elif tensor in self._kept:
+            value = Code(f"recall<{result}>(memory[{number}], place)")
+        else:
+            value = Code(f"compute(Which<{number}>(), place)")
+        name = self.names.declare(tensor, f"{tensor.name}_at")
+        self._write(1, f"__device__ {result} {name}(int64 place) {{ return {value}; }}")
+
+    def _compute(self, number: int, tensor: Tensor, body: Expr) -> None:
+        self._write(1, f"__device__ {value_type(tensor.dtype)} compute(Which<{number}>, int64 place) {{")
+        with self.names.scope():
+            position = Var("position", tensor.size)
+            if body.vars:
+                self._write(2, f"const {self.indices.declare(position, position.name)} = place;")
+            for axis, coordinate in zip(tensor.axis, unflatten(position, tensor.shape), strict=True):
+                if axis in body.vars:
+                    value = self.code(coordinate)
+                    self._write(2, f"const {self.indices.declare(axis, axis.name)} = {value};")
+            self._write(2, f"return {self.code(body)};")
+        self._write(1, "}")
+
+    def _lift_parts(self, body: Expr, owner: str) -> None:
+        """Gives each reduction, and each overlong expression, a function of its free indices."""
+        for node in walk(body):
+            size = 1 + sum(self._sizes[child] for child in node.children)
+            if isinstance(node, Reduce) or (isinstance(node, Op) and size > LARGEST_EXPRESSION):
+                size = 1
+                if node not in self.names:
+                    self._function(node, f"{owner}_{node.kind if isinstance(node, Reduce) else 'part'}")
+            self._sizes[node] = size
+
+    def _function(self, node: Expr, wish: str) -> None:
+        name = self.names.declare(node, wish)
+        with self.names.scope():
+            parameters = ", ".join(self.indices.declare(var, var.name) for var in _parameters(node))
+            self._write(1, f"__device__ {value_type(node.dtype)} {name}({parameters}) {{")
+            if isinstance(node, Reduce):
+                self._reduction(node)
+            else:
+                self._write(2, f"return {self._spell(node)};")
+        self._write(1, "}")
+
+    def _reduction(self, reduction: Reduce) -> None:
+        dtype, depth = reduction.term.dtype, 2
+        best, term = named("result", dtype), named("term", dtype)
+        result, term_name = self.names.declare(best, best.name), self.names.declare(term, term.name)
+        counters = [self.indices.declare(axis, axis.name, past=1) for axis in reduction.axes]
+        if reduction.kind == "sum" and dtype in dtypes.FLOATS:
+            start, step = f"Sum {result};", f"include({result}, {term_name});"
+            answer = f"total_of<{TYPES[dtypes.arithmetic_type(dtype)]}>({result})"
+        elif combiner := COMBINERS.get(reduction.kind):
+            start = f"{value_type(dtype)} {result} = {self.code(identity(combiner, dtype))};"
+            step, answer = f"{result} = {self.code(op(combiner, best, term))};", result
+        else:
+            beats = op("lt", best, term) if reduction.kind == "argmax" else op("lt", term, best)
+            if dtype in dtypes.FLOATS:  # the first NaN wins
+                beats = op("or", beats, op("and", op("ne", term, term), op("eq", best, best)))
+            found, axis = self.names.declare(object(), "found"), self.names[reduction.axes[0]]
+            start, answer = f"{value_type(dtype)} {result} = {{}}; int {found} = -1;", f"max({found}, 0)"
+            step = f"if ({found} < 0 || {self.code(beats)}) {result} = {term_name}, {found} = {axis};"
+
+        self._write(depth, start)
+        for var, counter in zip(reduction.axes, counters, strict=True):
+            name = self.names[var]
+            self._write(depth, f"for ({counter} = 0; {name} < {var.extent}; ++{name}) {{")
+            depth += 1
+        if reduction.where is not TRUE:
+            self._write(depth, f"if ({prefix('!', self.code(reduction.where))}) continue;")
+        self._write(depth, f"const {value_type(dtype)} {term_name} = {self.code(reduction.term)};")
+        self._write(depth, step)
+        for closing in reversed(range(2, depth)):
+            self._write(closing, "}")
+        self._write(2, f"return {answer};")
+
+    def _write(self, depth: int, code: str) -> None:
+        self._lines += wrap(code, depth)
+
+
+def _parameters(node: Expr) -> list[Var]:
+    return sorted(node.vars, key=lambda var: var.serial)

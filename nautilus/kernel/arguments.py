@@ -1,0 +1,113 @@
+"""Checks a call's arrays against the kernel's arguments. Every call does this, so it is kept quick."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nautilus.errors import ArgumentError
+from nautilus.ir import dtypes
+from nautilus.ir.tensor import Program, Tensor
+from nautilus.runtime.arrays import CUPY, HOST, NUMPY, Library, library_of
+
+ALIGNMENT = 16
+
+
+class Call(NamedTuple):
+    library: Library  # of the first array that is on a GPU, else NumPy
+    device: int
+    pointers: list[int]
+    indirect: list[int]  # the positions of the arrays that the kernel cannot use where they are
+
+
+class Signature:
+    def __init__(self, program: Program) -> None:
+        self.args, self.inputs, self.outputs = program.args, program.inputs, program.outputs
+        sizes = [tensor.nbytes for tensor in self.args]
+        self._must_be_apart = [
+            (output, sizes[output], other, sizes[other])
+            for output, tensor in enumerate(self.args)
+            for other, other_tensor in enumerate(self.args)
+            if tensor.body is not None and (other_tensor.body is None or other < output)
+            if sizes[output] and sizes[other]
+        ]
+
+    def check(self, arrays: Sequence[Any]) -> Call:
+        """`arrays` stand for all the arguments, or for the inputs alone."""
+        tensors = self.args if len(arrays) == len(self.args) else self.inputs
+        if len(arrays) != len(tensors):
+            raise self._wrong_count(len(arrays))
+        main: Library = NUMPY if arrays else CUPY
+        pointers: list[int] = []
+        main_device, indirect = HOST, []
+        for tensor, array in zip(tensors, arrays, strict=True):
+            library = library_of(array, tensor.name)
+            shape, dtype, device, pointer, contiguous = library.inspect(array)
+            if shape != tensor.shape:
+                raise ArgumentError(f"{tensor.name} must have shape {tensor.shape}, not {tuple(shape)}.")
+            if dtype != tensor.dtype:
+                raise ArgumentError(f"{tensor.name} must be {tensor.dtype}, not {dtype}.")
+            if device == HOST or not contiguous or pointer % ALIGNMENT:
+                _check_view(tensor, array, library, device)
+                indirect.append(len(pointers))
+            if device not in (main_device, HOST):
+                if main_device != HOST:
+                    raise ArgumentError(f"{tensor.name} is on GPU {device}, and others on GPU {main_device}.")
+                main, main_device = library, device
+            pointers.append(pointer)
+        if tensors is self.args:
+            self._check_apart(arrays, pointers, indirect)
+        return Call(main, main_device, pointers, indirect)
+
+    def with_outputs(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """In the order of the arguments, in which inputs need not come first."""
+        given, made = iter(inputs), iter(outputs)
+        return [next(given if tensor.body is None else made) for tensor in self.args]
+
+    def _check_apart(self, arrays: Sequence[Any], pointers: list[int], indirect: list[int]) -> None:
+        for output, size, other, other_size in self._must_be_apart:
+            if output in indirect or other in indirect:
+                stand_ins = (_as_numpy(self.args[at], arrays[at], pointers[at]) for at in (output, other))
+                overlap = np.shares_memory(next(stand_ins), next(stand_ins))
+            else:
+                overlap = -size < pointers[output] - pointers[other] < other_size
+            if overlap:
+                cause = f"The output {self.args[output].name} overlaps {self.args[other].name}."
+                raise ArgumentError(cause, "Give it memory of its own.")
+
+    def _wrong_count(self, count: int) -> ArgumentError:
+        names = [tensor.name for tensor in self.args]
+        missing = f" Nothing was given for {', '.join(names[count:])}." if count < len(names) else ""
+        return ArgumentError(
+            f"The kernel takes {len(names)} arrays ({', '.join(names)}), but got {count}.{missing}",
+            "Pass them all, or only the inputs to have the outputs returned.",
+        )
+
+
+def _check_view(tensor: Tensor, array: Any, library: Library, device: int) -> None:
+    if device == HOST and library is not NUMPY:
+        raise ArgumentError(
+            f"{tensor.name} is not on a GPU.", "Move it there with .cuda(), or pass .numpy()."
+        )
+    if tensor.body is None or not tensor.size:
+        return
+    if library is NUMPY and not (isinstance(array, np.ndarray) and array.flags.writeable):
+        raise ArgumentError(f"{tensor.name} is an output, but its array is read-only.")
+    if any(n > 1 and not stride for n, stride in zip(tensor.shape, library.byte_strides(array), strict=True)):
+        raise ArgumentError(f"{tensor.name} is an output, but its array is broadcast, so elements coincide.")
+
+
+def _as_numpy(tensor: Tensor, array: Any, pointer: int) -> Any:
+    """An array with the same addresses, to ask NumPy about overlap. It must never be read."""
+    library = library_of(array, tensor.name)
+    if library is NUMPY:
+        return array
+    interface = {
+        "shape": tensor.shape,
+        "strides": library.byte_strides(array),
+        "typestr": f"|V{dtypes.size_of(tensor.dtype)}",
+        "data": (pointer, True),
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,143 @@
+"""A lowered schedule that can be called, emulated, read and exported. It compiles when it first must."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nautilus import codegen, emulate, runtime
+from nautilus.codegen.names import ascii_name
+from nautilus.errors import ArgumentError
+from nautilus.ir.tensor import Program, Tensor
+from nautilus.kernel import pytorch
+from nautilus.kernel.arguments import Signature
+from nautilus.kernel.launcher import Launcher
+from nautilus.lang import to_notation
+from nautilus.lower import Lowered, lower
+from nautilus.runtime.arrays import HOST, NUMPY, library_of
+from nautilus.schedule import Schedule
+from nautilus.target import Target, by_name
+
+
+@dataclass(frozen=True)
+class LaunchFacts:
+    name: str  # of the CUDA function
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    registers: int | None  # the compiler's figures for one thread; None where there is no compiler
+    spilled_bytes: int | None
+
+
+def build(
+    schedule: Schedule, args: Sequence[Tensor], target: Target | str | None = None, name: str | None = None
+) -> "Kernel":
+    """`args` are the kernel's parameters, in order. The name is by default that of the first output."""
+    if not isinstance(schedule, Schedule):
+        remedy = "Make one with create_schedule or default_schedule."
+        raise ArgumentError(f"build takes a schedule first, not {type(schedule).__name__}.", remedy)
+    if not isinstance(args, Sequence) or not all(isinstance(tensor, Tensor) for tensor in args):
+        raise ArgumentError("args must be a list of tensors: the inputs and the outputs.")
+    if not isinstance(name, str | None):
+        raise ArgumentError(f"name must be text, not {type(name).__name__}.")
+    target = target if isinstance(target, Target) else by_name(target)
+    lowered = lower(schedule, tuple(args), target)
+    program = Program(tuple(args))
+    return Kernel(program, lowered, target, name or program.outputs[0].name, schedule.to_python())
+
+
+class Kernel:
+    def __init__(self, program: Program, lowered: Lowered, target: Target, name: str, steps: str) -> None:
+        self.program, self.lowered, self.target, self.name = program, lowered, target, name
+        self._steps = steps
+        self._signature = Signature(program)
+        self._launcher = Launcher(self._signature, self._load)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}({', '.join(map(repr, self.program.args))}) for {self.target.name}>"
+
+    def __call__(self, *arrays: Any, stream: Any = None) -> Any:
+        """Runs on the GPU, filling the outputs in place. Given only the inputs, it returns the outputs."""
+        return _unwrap(self._launcher.run(arrays, stream))
+
+    def emulate(self, *arrays: Any) -> Any:
+        """The same on the CPU, thread by thread, with checks for races, bounds and unwritten values."""
+        signature, outputs = self._signature, []
+        if (device := signature.check(arrays).device) != HOST:
+            given = signature.args if len(arrays) == len(signature.args) else signature.inputs
+            name = next(
+                x.name for x, array in zip(given, arrays, strict=True) if library_of(array, "") is not NUMPY
+            )
+            raise ArgumentError(f"{name} is on GPU {device}, but emulate takes NumPy arrays.")
+        if len(arrays) < len(signature.args):
+            outputs = [NUMPY.empty(tensor.shape, tensor.dtype, HOST) for tensor in signature.outputs]
+        emulate.run(self.lowered.module, signature.with_outputs(arrays, outputs) if outputs else arrays)
+        return _unwrap(outputs)
+
+    @cached_property
+    def printed(self) -> codegen.Source:
+        """The source, with the origin of each line."""
+        return codegen.print_module(self.lowered.module, self.name, self.target)
+
+    @property
+    def source(self) -> str:
+        return self.printed.text
+
+    @cached_property
+    def compiled(self) -> runtime.Compiled:
+        """The machine code, with `.ptx` and `.sass()`."""
+        return runtime.compile_source(self.source, self.target)
+
+    @cached_property
+    def launches(self) -> tuple[LaunchFacts, ...]:
+        can_compile = self.target.platform == "cuda" and runtime.has_compiler()
+        facts = []
+        for launch in runtime.plan(self.lowered.module, self.printed.symbols).launches:
+            used = self.compiled.resources[launch.symbol] if can_compile else None
+            figures = (used.registers, used.spilled_bytes) if used else (None, None)
+            facts.append(LaunchFacts(launch.symbol, launch.grid, launch.block, launch.shared_bytes, *figures))
+        return tuple(facts)
+
+    def standalone(self, file_name: str, timing: str | None = None) -> str:
+        """The text that `export` writes to a file of that name."""
+        provenance = codegen.Provenance(to_notation(self.program), self._steps, timing or self._timing())
+        return codegen.print_file(
+            self.program, self.lowered.module, self.name, self.target, provenance, file_name
+        )
+
+    def export(self, path: str | os.PathLike[str], timing: str | None = None) -> Path:
+        """Writes one file that needs only the CUDA toolkit. `timing` replaces the header's words on speed."""
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f"export takes the path of a file, not {type(path).__name__}.")
+        path = Path(path)
+        text = self.standalone(path.name, timing)
+        try:
+            path.write_text(text, encoding="utf-8", newline="\n")
+        except OSError as error:
+            raise ArgumentError(f"Cannot write {path}: {error.strerror}.") from error
+        return path
+
+    def torch_op(self) -> Any:
+        """A PyTorch operator from the inputs to the outputs, forward only. torch.compile can trace it."""
+        # PyTorch caches compiled graphs on disk by the operator's name, so the name follows the code.
+        digest = hashlib.sha256(f"{self!r}{self.source}".encode(errors="replace")).hexdigest()[:12]
+        return pytorch.register(f"{ascii_name(self.name)}_{digest}", self.program, self)
+
+    def _timing(self) -> str:
+        return "not measured; the self-test measures it."
+
+    def _load(self, device: int) -> runtime.Executable:
+        """On a GPU of another architecture than the target, the same program is compiled for that GPU."""
+        module, gpu = self.lowered.module, runtime.host_for(self.lowered.module, self.target, device)
+        if gpu.architecture == self.target.architecture:
+            compiled = self.compiled
+        else:
+            compiled = runtime.compile_source(codegen.print_module(module, self.name, gpu).text, gpu)
+        return runtime.Executable(compiled.cubin, runtime.plan(module, self.printed.symbols), device)
+
+
+def _unwrap(outputs: Sequence[Any]) -> Any:
+    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None

@@ -1,0 +1,53 @@
+"""Takes a call from its arrays to the GPU: picks device and stream, makes outputs and stages views."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from nautilus.kernel.arguments import Call, Signature
+from nautilus.runtime import Executable
+from nautilus.runtime.arrays import HOST, library_of, stream_handle
+from nautilus.runtime.device import current_device
+
+
+class Launcher:
+    def __init__(self, signature: Signature, load: Callable[[int], Executable]) -> None:
+        self._signature, self._load = signature, load
+        self._executables: dict[int, Executable] = {}  # by device
+
+    def run(self, arrays: Sequence[Any], stream: Any) -> Sequence[Any]:
+        """Gives the outputs that it had to make: none, unless `arrays` are the inputs alone."""
+        signature = self._signature
+        call = signature.check(arrays)
+        handle = None if stream is None else stream_handle(stream)
+        device = current_device() if call.device == HOST else call.device
+        if handle is None:
+            handle = call.library.current_stream(device)
+        executable = self._executables.get(device) or self._executables.setdefault(device, self._load(device))
+
+        outputs = []
+        if len(arrays) < len(signature.args):
+            with nullcontext() if stream is None else call.library.on_stream(device, handle):
+                outputs = [call.library.empty(out.shape, out.dtype, device) for out in signature.outputs]
+            arrays = signature.with_outputs(arrays, outputs)
+            call = signature.check(arrays)
+        if call.indirect:
+            self._launch_staged(executable, arrays, call, handle)
+        else:
+            executable.launch(call.pointers, handle)
+        return outputs
+
+    def _launch_staged(self, executable: Executable, arrays: Sequence[Any], call: Call, stream: int) -> None:
+        """The stand-ins are made and freed on the launch's stream, so their memory is not reused too soon."""
+        pointers, stand_ins = list(call.pointers), []
+        for position in call.indirect:
+            array, tensor = arrays[position], self._signature.args[position]
+            library, is_input = library_of(array, tensor.name), tensor.body is None
+            with library.on_stream(executable.device, stream):
+                staged, pointers[position] = library.stage(array, with_contents=is_input)
+            stand_ins.append((library, array, staged, is_input))
+        executable.launch(pointers, stream)
+        for library, array, staged, is_input in stand_ins:
+            if not is_input:
+                with library.on_stream(executable.device, stream):
+                    library.write_back(array, staged)

@@ -1,0 +1,39 @@
+"""Registers a kernel as a PyTorch custom operator."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from nautilus.errors import ArgumentError, NautilusError
+from nautilus.ir.tensor import Program
+
+# Registering a name again would break the operator that was handed out for it before.
+_REGISTERED: dict[str, Any] = {}
+
+
+def register(name: str, program: Program, run: Callable[..., Any]) -> Any:
+    """`run` takes the inputs and returns the outputs. `name` must differ between kernels that differ."""
+    if not program.inputs:
+        raise ArgumentError("A PyTorch operator needs at least one input, to tell it the device.")
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError as error:
+        raise NautilusError("PyTorch is not installed.", "Install it with: pip install torch") from error
+
+    def forward(*inputs: Any) -> Any:
+        return run(*inputs)
+
+    def describe_outputs(*inputs: Any) -> Any:
+        outputs = [inputs[0].new_empty(out.shape, dtype=getattr(torch, out.dtype)) for out in program.outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    if name not in _REGISTERED:
+        parameters = ", ".join(f"Tensor input{position}" for position in range(len(program.inputs)))
+        results = (
+            "Tensor" if len(program.outputs) == 1 else f"({', '.join('Tensor' for _ in program.outputs)})"
+        )
+        schema = f"({parameters}) -> {results}"
+        operator = torch.library.custom_op(f"nautilus::{name}", forward, mutates_args=(), schema=schema)
+        operator.register_fake(describe_outputs)
+        _REGISTERED[name] = operator
+    return _REGISTERED[name]
