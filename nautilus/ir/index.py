@@ -30,10 +30,14 @@ class Arithmetic:
     vars: frozenset[Var]
 
     def __add__(self, other: IndexLike) -> Index:
+        if not isinstance(other, Arithmetic) and not hasattr(other, "__index__"):
+            return NotImplemented  # a value of the front end, which knows what to do with an axis
         left, right = index(self), index(other)
         return linear((*left.terms, *right.terms), left.offset + right.offset)
 
     def __mul__(self, factor: int) -> Index:
+        if not hasattr(factor, "__index__"):
+            return NotImplemented
         own = index(self)
         terms = tuple((atom, weight * factor) for atom, weight in own.terms if factor)
         return Index(terms, own.offset * factor)

@@ -5,9 +5,31 @@ from nautilus.lang.gallery import Sample, samples
 from nautilus.lang.notation import parse, plain_sizes, read_program
 from nautilus.lang.printer import to_notation
 from nautilus.lang.python import (
-    abs, argmax, argmin, ceil, compute, cos, erf, exp, exp2, floor, log, log2, max, min, placeholder, prod,
-    reduce_axis, rsqrt, sigmoid, sin, sqrt, sum, tanh, where,
-)  # fmt: skip
+    abs,
+    argmax,
+    argmin,
+    ceil,
+    compute,
+    cos,
+    erf,
+    exp,
+    exp2,
+    floor,
+    log,
+    log2,
+    max,
+    min,
+    placeholder,
+    prod,
+    reduce_axis,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    sum,
+    tanh,
+    where,
+)
 from nautilus.lang.text import decode
 from nautilus.lang.values import ReduceAxis, Tensor, Value
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from nautilus.errors import DefinitionError
 from nautilus.ir import dtypes
-from nautilus.ir.expr import Load, Op, Reduce, const, guarded_loads, rewrite, walk
+from nautilus.ir.expr import FALSE, Load, Op, Reduce, const, guarded_loads, rewrite, walk
 from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder, Var, index
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
@@ -32,19 +32,21 @@ def check_bounds(stage: Tensor) -> None:
     body = stage.body
     if any(axis.extent == 0 for axis in stage.reduce_axis):
         body = rewrite(body, _without_empty_reduction)
+    claims: dict[tuple[Tensor, int, Expr, Expr], None] = {}
     for load, guard in guarded_loads(body):
         assert isinstance(load.source, Tensor)
         for position, subscript in enumerate(load.indices):
-            if not isinstance(subscript.atom, Computed):
-                _check_subscript(load.source, position, subscript, guard)
-            elif not depends_on_data(subscript.atom.value):
-                _check_subscript(load.source, position, subscript.atom.value, guard)
+            value = subscript.atom.value if isinstance(subscript.atom, Computed) else subscript
+            if not depends_on_data(value):
+                claims[load.source, position, value, guard] = None
+    for claim in claims:
+        _check_subscript(*claim)
 
 
 def _without_empty_reduction(node: Expr) -> Expr | None:
-    """What stands in for it reads nothing, and has a value that the proof does not know."""
+    """A reduction over nothing reads nothing."""
     if isinstance(node, Reduce) and any(axis.extent == 0 for axis in node.axes):
-        return Reduce(node.kind, const(0, node.term.dtype), node.axes, const(False, "bool"))
+        return Reduce(node.kind, const(0, node.term.dtype), node.axes, FALSE)
     return None
 
 
@@ -55,24 +57,23 @@ def _check_subscript(source: Tensor, position: int, subscript: Expr, guard: Expr
         return
     subject = f"The subscript {subscript} of {source.name}"
     room = f"axis {position} of {source.name} has {count_of(extent, 'element')}"
-    remedy = (
-        f"Guard the read, as in {source.name}[...] if 0 <= {subscript} < {extent} else 0, or change a size."
-    )
+    remedy = f"Change a size, or guard the read: {source.name}[...] if 0 <= {subscript} < {extent} else 0"
+    unproved = DefinitionError(f"{subject} cannot be proved to stay in range: {room}.", remedy)
     try:
         escape = _find_escape(subscript, extent, guard)
     except OutOfSteps:
-        raise DefinitionError(
-            f"{subject} may be out of range, for all that can be proved: {room}.", remedy
-        ) from None
+        raise unproved from None
     if escape is None:
         return
+    low, high = spans.spans(escape, subscript)[subscript]
+    if low != high:
+        raise unproved
     if not subscript.vars:
         raise DefinitionError(
             f"{subject} is out of range: {room}.", "Subscripts count from 0, and never wrap."
         )
-    value, _ = spans.spans(escape, subscript)[subscript]
     place = ", ".join(f"{var.name} = {escape[var][0]}" for var in escape if var in subscript.vars)
-    raise DefinitionError(f"{subject} is out of range: it is {value} at {place}, and {room}.", remedy)
+    raise DefinitionError(f"{subject} is out of range: it is {low} at {place}, and {room}.", remedy)
 
 
 def _find_escape(subscript: Expr, extent: int, guard: Expr) -> Box | None:
@@ -103,7 +104,7 @@ def _find_escape(subscript: Expr, extent: int, guard: Expr) -> Box | None:
 
 
 class _Model:
-    """Integer nodes as linear sums of unknowns, conditions as formulas, and the facts that tie them together."""
+    """Integer nodes as linear sums of unknowns, conditions as formulas, and the facts that tie them."""
 
     def __init__(self, box: Box, *roots: Expr) -> None:
         self.box, self.spans = box, spans.spans(box, *roots)
@@ -111,6 +112,7 @@ class _Model:
         self.values: dict[Expr, Index] = {}
         self.cases: dict[Expr, dict[bool, Formula]] = {}
         self.quotients: dict[tuple[Index, int], Index] = {}
+        self.products: dict[frozenset[Index], Index] = {}
         for node in self.spans:
             if node.dtype == "bool":
                 self.cases[node] = self._cases(node)
@@ -172,6 +174,11 @@ class _Model:
             case "floordiv" | "mod" if constant is not None and constant > 0:
                 quotient = self._quotient(left, constant)
                 return quotient if name == "floordiv" else left - quotient * constant
+            case "mul":  # so that a guard on i * j also holds for j * i
+                factors = frozenset(operands)
+                if factors not in self.products:
+                    self.products[factors] = self._unknown(span)
+                return self.products[factors]
         return self._unknown(span)
 
     def _either(self, cases: dict[bool, Formula], chosen: Index, other: Index, span: Span) -> Index:

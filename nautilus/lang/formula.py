@@ -30,8 +30,8 @@ BUILT_IN_CONSTANTS = {"inf": math.inf, "pi": math.pi, "nan": math.nan}
 _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod",
     ast.Pow: "pow", ast.BitAnd: "bitand", ast.BitOr: "bitor", ast.BitXor: "bitxor", ast.LShift: "shl",
-    ast.RShift: "shr", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne",
-    ast.And: "and", ast.Or: "or", ast.Not: "not", ast.USub: "neg", ast.Invert: "invert",
+    ast.RShift: "shr", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq",
+    ast.NotEq: "ne", ast.And: "and", ast.Or: "or", ast.Not: "not", ast.USub: "neg", ast.Invert: "invert",
 }  # fmt: skip
 _ONE_ARGUMENT = ("abs", *FUNCTIONS)
 _OTHER_SPELLINGS = {

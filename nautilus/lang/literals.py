@@ -1,4 +1,4 @@
-"""Arithmetic on plain numbers. It is exact on integers and float64 otherwise, and never raises for a value."""
+"""Arithmetic on plain numbers: exact on integers, else float64, with the same edge cases as in a kernel."""
 
 import math
 import operator

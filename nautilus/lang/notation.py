@@ -18,6 +18,8 @@ import numpy as np
 from nautilus.errors import ArgumentError, DefinitionError
 from nautilus.ir import dtypes
 from nautilus.ir.dtypes import Number
+from nautilus.ir.expr import constant_value
+from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Program
 from nautilus.lang import limits
 from nautilus.lang.build import common_type, convert
@@ -70,9 +72,7 @@ def _constants_of(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
             if isinstance(name, ast.Name):
                 if len(names) != len(values):
                     raise DefinitionError(
-                        f"There are {count_of(len(values), 'value')} for {count_of(len(names), 'name')}."
-                        if len(values) != 1
-                        else f"There is 1 value for {len(names)} names.",
+                        f"The line gives {count_of(len(values), 'value')} for {count_of(len(names), 'name')}.",
                         "Give one value a name. Decimals take a point, and thousands no comma.",
                     )
                 yield name.id, values[position]
@@ -163,6 +163,8 @@ class _Reader:
         names = (x.id for x in ast.walk(node) if isinstance(x, ast.Name) and x.id not in self.constants)
         reads_tensor = any(name in self.tensors for name in names)
         value = None if reads_tensor else Formula(self.constants, self.tensors).read(node)
+        if isinstance(value, Expr):
+            value = constant_value(value)
         if not isinstance(value, Number):
             raise DefinitionError(f"{subject} must be a plain number.", remedy)
         return value
@@ -201,7 +203,7 @@ class _Reader:
         formula = Formula(self.constants, self.tensors)
         extents = Extents(right, formula)
         self.read.update(tensor.name for tensor in extents.tensors)
-        self.read.update(extents.uses.keys() - names)
+        self.read.update((extents.uses.keys() - names) & self.tensors.keys())  # scalars, named bare
         summed = extents.of_summed(names, is_sum)
         if declared:
             check_rank(declared, len(names))

@@ -16,12 +16,22 @@ from dataclasses import dataclass
 from nautilus.errors import DefinitionError
 from nautilus.ir import dtypes
 from nautilus.ir.dtypes import Number
-from nautilus.ir.expr import COMPARISONS, SYMBOLS, Load, Op, Reduce, conjuncts, constant_value, walk
+from nautilus.ir.expr import (
+    COMPARISONS,
+    SYMBOLS,
+    Load,
+    Op,
+    Reduce,
+    conjuncts,
+    constant_value,
+    exponent_of,
+    walk,
+)
 from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder, Var
 from nautilus.ir.names import Namer, identifier
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Program, Tensor
-from nautilus.lang.build import LARGEST_EXPANDED_POWER, Choice, Operand, apply, convert
+from nautilus.lang.build import LARGEST_EXPANDED_POWER, Choice, Operand, apply, common_type, convert
 from nautilus.lang.loads import load
 from nautilus.lang.reductions import Loop, reduction
 
@@ -60,6 +70,7 @@ class _Spelling:
     text: str
     operand: Operand  # what the parser makes of the text
     outermost: str = "atom"
+    chain: tuple[str, ...] = ()  # its words, if it ends in `a < b` or `a <= b`, which `b < c` could continue
 
     def within(self, name: str, tighter: bool = False) -> str:
         return self.text if _BINDING[self.outermost] >= _BINDING[name] + tighter else f"({self.text})"
@@ -110,20 +121,17 @@ class _Printer:
 
     def _spellings(self, node: Expr) -> Iterator[_Spelling]:
         """From the one with the fewest casts to the one with all of them."""
-        if isinstance(node, Op) and (power := _as_power(node)):
-            node_name, parts = (
-                "pow",
-                [(self.short[power[0]], self._exact(power[0])), (self._number(power[1], "int32"),)],
-            )
-        else:
-            node_name = node.name if isinstance(node, Op) else ""
-            parts = [(self.short[child], self._exact(child)) for child in node.children]
+        parts = [(self.short[child], self._exact(child)) for child in node.children]
+        name = node.name if isinstance(node, Op) else ""
+        if 1 < (exponent := exponent_of(node)) <= LARGEST_EXPANDED_POWER:
+            power = self._number(exponent, "int32")
+            name, parts = "pow", [parts[1], (power, power)]
         for choice in itertools.product(*parts):
             with suppress(DefinitionError):
                 yield (
                     self._reduction(node, *choice)
                     if isinstance(node, Reduce)
-                    else self._operator(node_name, choice)
+                    else self._operator(name, choice)
                 )
 
     def _number(self, value: Number, dtype: str) -> _Spelling:
@@ -139,8 +147,12 @@ class _Printer:
 
     def _index(self, value: Index) -> _Spelling:
         if isinstance(value.atom, Computed):
-            return self._exact(value.atom.value)
-        parts = [(weight, self._term(atom, abs(weight))) for atom, weight in value.terms]
+            computed = value.atom.value
+            is_implied = dtypes.arithmetic_type(common_type(self.short[computed].operand)) == computed.dtype
+            return self.short[computed] if is_implied else self._exact(computed)
+        terms = [(weight, self._term(atom, abs(weight)), atom.vars) for atom, weight in value.terms]
+        terms.sort(key=lambda term: (-abs(term[0]), [axis not in term[2] for axis in self.axes], term[1]))
+        parts = [(weight, text) for weight, text, _ in terms]
         if value.offset or not parts:
             parts.append((value.offset, str(abs(value.offset))))
         (sign, text), *rest = sorted(parts, key=lambda part: part[0] < 0)
@@ -174,22 +186,24 @@ class _Printer:
         built = apply(name, *(part.operand for part in parts))
         first, last = parts[0], parts[-1]
         if name == "where":
-            text = f"{parts[1].within('or')} if {first.within('or')} else {last.text}"
-        elif name in ("neg", "not"):
-            text = ("-" if name == "neg" else "not ") + first.within(name, tighter=True)
-        elif name in _MIRRORED and isinstance(first.operand, Number):
-            text = f"{last.within(name, tighter=True)} {_MIRRORED[name]} {first.within(name, tighter=True)}"
-        elif name in SYMBOLS:
-            left = first.within(name, tighter=name in (*COMPARISONS, "pow"))
-            text = f"{left} {SYMBOLS[name]} {last.within(name, tighter=True)}"
-        else:
+            return _Spelling(f"{parts[1].within('or')} if {first.within('or')} else {last.text}", built, name)
+        if name in ("neg", "not"):
+            return _Spelling(
+                ("-" if name == "neg" else "not ") + first.within(name, tighter=True), built, name
+            )
+        if name not in SYMBOLS:
             return _Spelling(f"{name}({', '.join(part.text for part in parts)})", built)
+        left, right = (
+            first.within(name, tighter=name in (*COMPARISONS, "pow")),
+            last.within(name, tighter=True),
+        )
+        text = f"{left} {SYMBOLS[name]} {right}"
+        if name in _MIRRORED:
+            mirrored = f"{right} {_MIRRORED[name]} {left}" if isinstance(first.operand, Number) else text
+            return _Spelling(mirrored, built, name, (left, SYMBOLS[name], right))
+        if name == "and" and last.chain:
+            if first.chain[-1:] == last.chain[:1]:
+                words = first.chain + last.chain[1:]
+                return _Spelling(" ".join(words), built, name, words)
+            return _Spelling(text, built, name, (left, "and", *last.chain))
         return _Spelling(text, built, name)
-
-
-def _as_power(node: Op) -> tuple[Expr, int] | None:
-    """The base and exponent of `x * x * ... * x`."""
-    base, rest, exponent = node.operands[-1], node, 1
-    while isinstance(rest, Op) and rest is not base and rest.name == "mul" and rest.operands[1] is base:
-        rest, exponent = rest.operands[0], exponent + 1
-    return (base, exponent) if rest is base and exponent <= LARGEST_EXPANDED_POWER else None

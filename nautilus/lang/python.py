@@ -17,7 +17,7 @@ from nautilus.errors import DefinitionError
 from nautilus.ir.expr import Reduce, rewrite, substitute
 from nautilus.ir.index import Var, index
 from nautilus.ir.node import Expr
-from nautilus.lang.build import Operand
+from nautilus.lang.build import typed
 from nautilus.lang.names import count_of, type_named
 from nautilus.lang.reductions import Loop, loop, reduction
 from nautilus.lang.values import ReduceAxis, Tensor, Value, call, define, operand_of, shape_of
@@ -42,7 +42,7 @@ def compute(
 
 
 def reduce_axis(dom: object, name: str = "k") -> ReduceAxis:
-    """An index over `dom`: a stop, `(start, stop)` or `(start, stop, step)`. A bound may depend on an index."""
+    """An index over a stop, `(start, stop)` or `(start, stop, step)`. A bound may depend on an index."""
     if isinstance(dom, range):
         dom = dom.start, dom.stop, dom.step
     bounds = list(dom) if isinstance(dom, tuple | list) else [0, dom]
@@ -83,7 +83,7 @@ def _axis_names(name: str, fcompute: Callable[..., object], rank: int) -> list[s
 
 def _reduce(kind: str, term: object, axis: Axes | None, condition: object) -> Value:
     loops = []
-    for one in axis if isinstance(axis, tuple | list) else [axis]:
+    for one in axis if isinstance(axis, tuple | list) and axis else [axis]:
         if not isinstance(one, ReduceAxis | Var):
             raise DefinitionError(
                 f"{kind} needs an axis to run over.", "Pass axis=k, with k from nt.reduce_axis."
@@ -92,29 +92,21 @@ def _reduce(kind: str, term: object, axis: Axes | None, condition: object) -> Va
     axes = {loop.var for loop in loops}
     if len(axes) < len(loops):
         raise DefinitionError(f"{kind} is given the same axis twice.")
-    if not loops:
-        return (
-            where(condition, term, kind == "prod")
-            if kind in ("sum", "prod")
-            else _reduce(kind, term, None, True)
-        )
-    value, mask = (_with_own_axes(operand_of(part), axes) for part in (term, condition))
+    value, mask = (_with_own_axes(typed(operand_of(part)), axes) for part in (term, condition))
     return Value(reduction(kind, value, loops, mask))
 
 
-def _with_own_axes(operand: Operand, outer: set[Var]) -> Operand:
+def _with_own_axes(value: Expr, outer: set[Var]) -> Expr:
     """A reduction inside another over the same axis gets a copy of it, so that no axis hides itself."""
-    copies = {axis: Var(axis.name, axis.extent) for axis in outer}
 
     def rename(node: Expr) -> Expr | None:
         if not isinstance(node, Reduce) or outer.isdisjoint(node.axes):
             return None
-        shared = {axis: copies[axis] for axis in node.axes if axis in outer}
-        copies.update({axis: Var(axis.name, axis.extent) for axis in shared})
-        axes = tuple(shared.get(axis, axis) for axis in node.axes)
-        return Reduce(node.kind, substitute(node.term, shared), axes, substitute(node.where, shared))
+        copies = {axis: Var(f"{axis.name}_2", axis.extent) for axis in node.axes if axis in outer}
+        axes = tuple(copies.get(axis, axis) for axis in node.axes)
+        return Reduce(node.kind, substitute(node.term, copies), axes, substitute(node.where, copies))
 
-    return rewrite(operand, rename) if isinstance(operand, Expr) else operand
+    return rewrite(value, rename)
 
 
 def sum(term: object, axis: Axes | None = None, where: object = True) -> Value:

@@ -4,11 +4,10 @@ becomes an axis, the user's index in terms of that axis, and a condition."""
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nautilus.errors import DefinitionError
 from nautilus.ir import dtypes
-from nautilus.ir.dtypes import Number
 from nautilus.ir.expr import COMBINERS, TRUE, Op, Reduce, all_of, constant_value
 from nautilus.ir.index import INT32_MAX, Index, Var, index
 from nautilus.ir.node import Expr
@@ -18,6 +17,7 @@ from nautilus.lang.build import Operand, apply, common_type, convert, typed
 from nautilus.lang.spans import span
 
 KINDS = (*COMBINERS, "argmax", "argmin")
+_ZERO = index(0)
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class Loop:
     """The user's index is `start + step * var`, wherever `condition` holds."""
 
     var: Var
-    start: Operand = 0
-    step: Operand = 1
+    start: Expr = _ZERO
+    step: int = 1
     condition: Expr = TRUE
 
     def at(self, position: Expr) -> Expr:
         scaled = position if self.step == 1 else apply("mul", position, self.step)
-        return typed(scaled if self.start == 0 else apply("add", self.start, scaled))
+        return typed(scaled if self.start is _ZERO else apply("add", self.start, scaled))
 
     @property
     def value(self) -> Expr:
@@ -40,39 +40,42 @@ class Loop:
 
 def loop(new_var: Callable[[int], Var], start: Operand, stop: Operand, step: Operand = 1) -> Loop:
     """Python's `range(start, stop, step)`. `new_var` makes the axis, given its extent."""
-    first, end, stride = (_whole(bound) for bound in (start, stop, step))
-    least_step, greatest_step = span(stride)
+    first, end, given_step = (_whole(bound) for bound in (start, stop, step))
+    least_step, greatest_step = span(given_step)
     if least_step <= 0 <= greatest_step:
         raise DefinitionError("The step of a range can be 0.", "Give it a step that is always above 0.")
     rising = least_step > 0
+    stride = least_step if least_step == greatest_step else 1 if rising else -1  # one that varies is a mask
 
     # range(max(a, b), min(c, d)) is bounded by each of the four, and the closest pair gives its length.
-    starts = _operands_of("max", first) if constant_value(stride) == 1 else [first]
+    starts = _operands_of("max", first) if stride == 1 else [first]
     stops = _operands_of("min" if rising else "max", end)
     reach, base = min(
         ((_greatest_gap(a, b) if rising else _greatest_gap(b, a), a) for a in starts for b in stops),
         key=lambda pair: pair[0],
     )
-    extent = max(-(-reach // min(abs(least_step), abs(greatest_step))), 0)
     if reach > INT32_MAX // 2 and (depends_on_data(first) or depends_on_data(end)):
         raise DefinitionError(
             "A range that depends on data needs a fixed limit.",
             "Write it as range(min(length[b], N)), or as range(N) with a condition.",
         )
-    if constant_value(stride) == 1 and base.vars and _prefers_own_index(base, extent, span(end)[1]):
-        base, extent = index(0), max(span(end)[1], 0)
-        if (lowest := span(first)[0]) < 0:
-            base, extent = typed(lowest), extent - lowest
+    extent = max(-(-reach // abs(stride)), 0)
+    lowest = min(span(first)[0], 0)
+    if stride == 1 and base.vars and _prefers_own_index(base, extent, whole := max(span(end)[1] - lowest, 0)):
+        base, extent = typed(lowest), whole
     limits.check_shape("A range", [extent])
 
-    plain = Loop(new_var(extent), _plain(base), _plain(stride))
-    conditions = [apply("le", bound, plain.value) for bound in starts if bound is not base]
-    if base.vars or stride.vars or not isinstance(plain.start, int) or constant_value(end) is None:
-        conditions += [apply("lt" if rising else "gt", plain.value, bound) for bound in stops]
-    return Loop(plain.var, plain.start, plain.step, all_of(map(typed, conditions)))
+    unmasked = Loop(new_var(extent), base, stride)
+    value = unmasked.value
+    conditions = [apply("le", bound, value) for bound in starts if bound is not base]
+    if constant_value(base) is None or constant_value(end) is None:
+        conditions += [apply("lt" if rising else "gt", value, bound) for bound in stops]
+    if least_step != greatest_step:
+        conditions.append(apply("eq", apply("mod", apply("sub", value, first), given_step), 0))
+    return replace(unmasked, condition=all_of(map(typed, conditions)))
 
 
-def _prefers_own_index(start: Expr, length: int, stop: int) -> bool:
+def _prefers_own_index(start: Expr, length: int, whole: int) -> bool:
     """Whether to mask a long axis, which is the user's own index, rather than shift a short one.
 
     Under its own index a read such as `K[j]` is the same for every `i`, so that it can be tiled. That repays
@@ -80,7 +83,7 @@ def _prefers_own_index(start: Expr, length: int, stop: int) -> bool:
     """
     if isinstance(start, Index) and all(abs(weight) >= length for _, weight in start.terms):
         return False
-    return stop <= length * (16 if length > 64 else 2)
+    return whole <= length * (16 if length > 64 else 2)
 
 
 def _whole(bound: Operand) -> Expr:
@@ -88,11 +91,6 @@ def _whole(bound: Operand) -> Expr:
     if value.dtype in dtypes.FLOATS:
         raise DefinitionError("A range takes whole numbers.", "Divide with // in place of /.")
     return convert(value, dtypes.arithmetic_type(value.dtype))
-
-
-def _plain(value: Expr) -> Expr | Number:
-    number = constant_value(value)
-    return value if number is None else number
 
 
 def _operands_of(name: str, value: Expr) -> list[Expr]:

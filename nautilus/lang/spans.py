@@ -7,7 +7,7 @@ from nautilus.ir import dtypes
 from nautilus.ir.expr import Const, Op, walk
 from nautilus.ir.index import Atom, Index, Quotient, Remainder, Var
 from nautilus.ir.node import Expr
-from nautilus.lang.literals import ON_INTEGERS
+from nautilus.lang.literals import ON_INTEGERS, fold
 
 Span = tuple[int, int]  # inclusive
 Box = Mapping[Var, Span]  # a variable that is left out takes all its values
@@ -18,7 +18,7 @@ def span(value: Expr) -> Span:
 
 
 def spans(box: Box, *roots: Expr) -> dict[Expr, Span]:
-    """For every integer or bool node. A span is a single value wherever the box is one and no data is read."""
+    """For every integer or bool node. They narrow to single values as the box does, unless data is read."""
     known: dict[Expr, Span] = {}
     for node in walk(*roots):
         if node.dtype not in dtypes.FLOATS:
@@ -73,25 +73,33 @@ def unwrapped(node: Expr, known: Mapping[Expr, Span]) -> Span | None:
     match name, operands:
         case "cast", [only]:
             return only
-        case "where", [_, chosen, other]:
-            return min(chosen[0], other[0]), max(chosen[1], other[1])
+        case "where", [(surely, maybe), chosen, other]:
+            ends = chosen * maybe + other * (1 - surely)
+            return min(ends), max(ends)
+        case "not", [(surely, maybe)]:
+            return 1 - maybe, 1 - surely
+        case "and" | "or", _:
+            return _at_corners("min" if name == "and" else "max", *operands)
+        case "lt" | "le" | "eq" | "ne", [left, right]:
+            low, high = _at_corners("sub", left, right)
+            outcomes = [int(fold(name, gap, 0)) for gap in (low, high, min(max(low, 0), high))]
+            return min(outcomes), max(outcomes)
         case "add" | "sub" | "mul" | "neg" | "max" | "min", _:
             return _at_corners(name, *operands)
         case "abs", [(low, high)]:
             return max(low, -high, 0), max(high, -low)
-        case "floordiv", [left, (low, high)]:
+        case "floordiv", [left, (low, high)] if low == high or not low <= 0 <= high:
+            return _at_corners(name, left, (low, high))
+        case "floordiv", [left, (low, _)]:
             reach = max(map(abs, left))
-            return (
-                _at_corners(name, left, (low, high))
-                if low > 0 or high <= 0 == low or high < 0
-                else (0 if min(left[0], low) >= 0 else -reach, reach)
-            )
+            return 0 if min(left[0], low) >= 0 else -reach, reach
         case "mod", [left, right]:
             return _of_remainder(left, right)
         case "shl" | "shr", [left, (low, high)] if low >= 0 and high < 8 * dtypes.size_of(node.dtype):
             return _at_corners(name, left, (low, high))
-        case "pow", [left, (low, high)] if left[0] > 0 and low >= 0 and left[1].bit_length() * high < 200:
-            return _at_corners(name, left, (low, high))
+        case "pow", [left, (low, high)] if low >= 0 and max(map(abs, left)).bit_length() * high < 200:
+            is_monotonic = left[0] > 0 or (low == high and (left[0] == 0 or left[0] == left[1]))
+            return _at_corners(name, left, (low, high)) if is_monotonic else None
         case "bitand" | "bitor" | "bitxor", [left, right]:
             return _of_bits(name, left, right)
     return None

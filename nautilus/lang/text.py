@@ -74,7 +74,7 @@ def statements(text: str) -> list[ast.stmt]:
         raise DefinitionError(
             "The notation has no loops, branches or functions as statements.",
             "Write one formula for every element, as in C[i, j] += A[i, k] * B[k, j].",
-            max((error.lineno or 1) - 1, 1) if "line" not in error.msg else int(error.msg.split()[-1]),
+            int(header[1]) if (header := re.search(r"on line (\d+)", error.msg)) else error.lineno,
         ) from None
     except SyntaxError as error:
         raise _explained(error) from None
@@ -87,6 +87,5 @@ def _explained(error: SyntaxError) -> Exception:
     remedy = f"The line reads: {written}" if 0 < len(written) <= 120 else ""
     if "[]" in written.replace(" ", ""):
         remedy = "A scalar is declared s: float32[()] and read as s[()]."
-    return DefinitionError(
-        f"Syntax error: {error.msg.rstrip('.')}{'' if '?' in error.msg else '.'}", remedy, error.lineno
-    )
+    cause = error.msg if error.msg.endswith((".", "?")) else f"{error.msg}."
+    return DefinitionError(f"Syntax error: {cause}", remedy, error.lineno)

@@ -69,7 +69,7 @@ class Value:
     def __bool__(self) -> NoReturn:
         raise DefinitionError(
             "A value in a formula is not known yet, so Python cannot branch on it.",
-            "Use nt.where for if, nt.max and nt.min, & | ~ for and, or, not, and (a < b) & (b < c) for a < b < c.",
+            "Use nt.where, nt.max and nt.min. Join conditions with & | ~, as in (0 <= i) & (i < n).",
         )
 
     def __float__(self) -> NoReturn:
@@ -144,7 +144,7 @@ def shape_of(name: str, sizes: object) -> tuple[int, ...]:
 def define(
     name: str, axes: Sequence[Var], formula: Operand, dtype: str | None, line: int | None = None
 ) -> Tensor:
-    """The stage that holds `formula` at every value of `axes`, in `dtype` or else in the formula's own type."""
+    """The stage that holds `formula` at every value of `axes`, in `dtype` or else in its own type."""
     body = convert(formula, dtype or common_type(formula))
     if stray := sorted(var.name for var in body.vars.difference(axes)):
         raise DefinitionError(

@@ -1,0 +1,275 @@
+r"""A stage's formula as LaTeX, such as `C_{i,j} = \sum_{k=0}^{63} A_{i,k} \cdot B_{k,j}`.
+
+SymPy sets one operator at a time, on blank symbols that stand for the operands already set. So it never sees
+a name, and has nothing to reorder or simplify: `x - x` stays as it was written.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+from nautilus.ir import dtypes
+from nautilus.ir.dtypes import Number
+from nautilus.ir.expr import (
+    TRUE,
+    Load,
+    Op,
+    Reduce,
+    conjuncts,
+    const,
+    constant_value,
+    exponent_of,
+    loads,
+    op,
+    walk,
+)
+from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder
+from nautilus.ir.names import identifier
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor
+
+
+class Binding(IntEnum):
+    """How firmly a piece holds together, loosest first."""
+
+    CASES, OR, AND, RELATION, BITS, SUM, REDUCTION, PRODUCT, POWER, ATOM = range(10)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    text: str
+    binding: Binding = Binding.ATOM
+
+    def within(self, needed: Binding) -> str:
+        return self.text if self.binding >= needed else rf"\left({self.text}\right)"
+
+
+@dataclass(frozen=True)
+class _Form:
+    """`make` gives a SymPy expression of blank symbols, or LaTeX where SymPy has no such operator."""
+
+    make: Callable[..., Any]
+    binding: Binding = Binding.ATOM
+    needs: tuple[Binding, ...] = (Binding.CASES,) * 3  # of each operand, to go without brackets
+
+
+def _infix(symbol: str, binding: Binding, needs: Binding) -> _Form:
+    return _Form(lambda a, b: f"{a.name} {symbol} {b.name}", binding, (needs, needs))
+
+
+@cache
+def _forms() -> dict[str, _Form]:
+    import sympy
+
+    def as_written(kind: Callable[..., Any], binding: Binding, *needs: Binding) -> _Form:
+        return _Form(lambda *operands: kind(*operands, evaluate=False), binding, needs)
+
+    relations = {"lt": sympy.Lt, "le": sympy.Le, "eq": sympy.Eq, "ne": sympy.Ne}
+    bits = {
+        "bitand": r"\mathbin{\&}",
+        "bitor": r"\mathbin{|}",
+        "bitxor": r"\oplus",
+        "shl": r"\ll",
+        "shr": r"\gg",
+    }
+    functions = {"abs": sympy.Abs, "ceil": sympy.ceiling, "max": sympy.Max, "min": sympy.Min}
+    functions |= {name: getattr(sympy, name) for name in ("log", "sin", "cos", "tanh", "erf", "floor")}
+    return {
+        **{name: _Form(function) for name, function in functions.items()},
+        **{
+            name: as_written(kind, Binding.RELATION, Binding.BITS, Binding.BITS)
+            for name, kind in relations.items()
+        },
+        **{name: _infix(symbol, Binding.BITS, Binding.POWER) for name, symbol in bits.items()},
+        "add": as_written(sympy.Add, Binding.SUM, Binding.SUM, Binding.REDUCTION),
+        "sub": _Form(
+            lambda a, b: sympy.Add(a, -b, evaluate=False), Binding.SUM, (Binding.SUM, Binding.REDUCTION)
+        ),
+        "mul": as_written(sympy.Mul, Binding.PRODUCT, Binding.PRODUCT, Binding.PRODUCT),
+        "neg": _Form(lambda a: -a, Binding.SUM, (Binding.REDUCTION,)),
+        "div": _Form(lambda a, b: a / b, Binding.POWER),
+        "floordiv": _Form(lambda a, b: sympy.floor(a / b)),
+        "mod": _infix(r"\bmod", Binding.BITS, Binding.POWER),
+        "pow": _Form(lambda a, b: a**b, Binding.POWER, (Binding.ATOM, Binding.CASES)),
+        "exp": _Form(sympy.exp, Binding.POWER),
+        "exp2": _Form(lambda a: 2**a, Binding.POWER),
+        "log2": _Form(lambda a: rf"\log_2\left({a.name}\right)"),
+        "sqrt": _Form(sympy.sqrt, Binding.POWER),
+        "rsqrt": _Form(lambda a: 1 / sympy.sqrt(a), Binding.POWER),
+        "sigmoid": _Form(sympy.Function("sigma")),
+        "and": _infix(r"\wedge", Binding.AND, Binding.AND),
+        "or": _infix(r"\vee", Binding.OR, Binding.OR),
+        "not": _Form(sympy.Not, Binding.RELATION, (Binding.ATOM,)),
+        "where": _Form(lambda test, a, b: sympy.Piecewise((a, test), (b, True)), Binding.CASES),
+    }
+
+
+@cache
+def _template(name: str, count: int) -> str:
+    """The operator with `#0`, `#1` and `#2` for its operands."""
+    import sympy
+
+    blanks = [sympy.Symbol(f"#{position}") for position in range(count)]
+    made = _forms()[name].make(*blanks)
+    if isinstance(made, str):
+        return made
+    return str(sympy.latex(made, symbol_names={x: x.name for x in blanks}, order="none", mul_symbol="dot"))
+
+
+def _operator(name: str, *operands: _Piece) -> _Piece:
+    form = _forms()[name]
+    texts = [operand.within(needed) for operand, needed in zip(operands, form.needs, strict=False)]
+    return _Piece(
+        re.sub(r"#(\d)", lambda blank: texts[int(blank[1])], _template(name, len(texts))), form.binding
+    )
+
+
+def _name(name: str) -> str:
+    """Only the letters of an identifier get through, and KaTeX gives none of them a meaning but `_`."""
+    letters = re.sub("[\u0300-\u036f]", "", identifier(name)).replace("_", r"\_")  # it refuses stray accents
+    return letters if re.fullmatch("[a-zA-Zα-ω]", letters) else rf"\text{{{letters}}}"
+
+
+def _subscripted(name: str, subscripts: list[str]) -> str:
+    return f"{_name(name)}_{{{','.join(subscripts)}}}" if subscripts else _name(name)
+
+
+def _number(value: Number, dtype: str) -> _Piece:
+    if value < 0:
+        return _operator("neg", _number(-value, dtype))
+    if isinstance(value, bool) or math.isnan(value):
+        return _Piece(rf"\text{{{str(value).lower()}}}")
+    if value == math.inf:
+        return _Piece(r"\infty")
+    if isinstance(value, int) or (value.is_integer() and value < 1e6):
+        return _Piece(str(int(value)))
+    digits, _, exponent = str(dtypes.to_numpy(dtype).type(value)).partition("e")
+    if exponent:
+        power = f"10^{{{int(exponent)}}}"
+        return _Piece(power if digits == "1" else rf"{digits} \cdot {power}", Binding.PRODUCT)
+    if len(digits) > 7:  # constants are folded by now, but the commonest can be told from their digits
+        if dtypes.represent(math.pi, dtype) == value:
+            return _Piece(r"\pi")
+        if value < 256 and dtypes.represent(math.sqrt(square := round(value**2)), dtype) == value:
+            return _operator("sqrt", _Piece(str(square)))
+    return _Piece(digits)
+
+
+def _is_shown(cast: Op) -> bool:
+    """Whether it loses something. The other casts follow from the type rules, and were seldom written."""
+    (inner,) = cast.operands
+    if (inner.dtype in dtypes.FLOATS) != (cast.dtype in dtypes.FLOATS):
+        return inner.dtype in dtypes.FLOATS
+    kind = inner.kind if isinstance(inner, Reduce) else inner.name if isinstance(inner, Op) else ""
+    return kind not in ("max", "min") and dtypes.size_of(cast.dtype) < dtypes.size_of(inner.dtype)
+
+
+def _is_own_guard(test: Expr, gather: Load) -> bool:
+    """Whether `test` only keeps subscripts that come from data in range, which goes without saying."""
+    own: set[Expr] = set()
+    for subscript in gather.indices:
+        if isinstance(atom := subscript.atom, Computed) and loads(atom.value):
+            first, end = (const(number, atom.value.dtype) for number in (0, atom.hi + 1))
+            own |= {op("le", first, atom.value), op("lt", atom.value, end)}
+    return own.issuperset(conjuncts(test))
+
+
+def _upper_side(condition: Expr) -> Expr | None:
+    """`b`, if the condition ends in `a < b` or `a <= b`."""
+    match conjuncts(condition)[-1]:
+        case Op("lt" | "le", (_, upper)):
+            return upper
+    return None
+
+
+class _Setter:
+    def __init__(self, body: Expr, names: Mapping[Tensor, str]) -> None:
+        self.names = names
+        self.pieces: dict[Expr, _Piece] = {}
+        for node in walk(body):
+            self.pieces[node] = self._piece(node)
+
+    def _piece(self, node: Expr) -> _Piece:
+        parts = [self.pieces[child] for child in node.children]
+        if (value := constant_value(node)) is not None:
+            return _number(value, node.dtype)
+        match node:
+            case Index():
+                return self._index(node)
+            case Load(Tensor() as source):
+                return _Piece(
+                    _subscripted(self.names.get(source, source.name), [part.text for part in parts])
+                )
+            case Reduce():
+                return self._reduction(node)
+            case Op("cast", (inner,)) if inner.dtype == "bool" and not isinstance(inner, Load):
+                return _Piece(rf"\left[{parts[0].text}\right]")
+            case Op("cast") if _is_shown(node):
+                return _Piece(rf"\operatorname{{{node.dtype}}}\left({parts[0].text}\right)")
+            case Op("cast"):
+                return parts[0]
+            case Op("where", (test, Load() as gather, other)) if constant_value(other) == 0:
+                return parts[1] if _is_own_guard(test, gather) else _operator("where", *parts)
+            case Op("mul") if exponent_of(node) > 1:
+                return _operator("pow", parts[1], _Piece(str(exponent_of(node))))
+            case Op("and", (left, Op("lt" | "le", (middle, _)))) if _upper_side(left) is middle:
+                rest = parts[1].text.removeprefix(self.pieces[middle].within(Binding.BITS))  # a < b < c
+                return _Piece(parts[0].text + rest, Binding.AND)
+        assert isinstance(node, Op)
+        return _operator(node.name, *parts)
+
+    def _index(self, value: Index) -> _Piece:
+        terms = []
+        for atom, weight in sorted(
+            value.terms, key=lambda term: min((x.serial for x in term[0].vars), default=0)
+        ):
+            piece = self._atom(atom)
+            scaled = _Piece(f"{abs(weight)} {piece.within(Binding.POWER)}", Binding.PRODUCT)
+            terms.append((weight < 0, piece if abs(weight) == 1 else scaled))
+        if value.offset:
+            terms.append((value.offset < 0, _Piece(str(abs(value.offset)))))
+        (is_negative, total), *rest = sorted(terms, key=lambda term: term[0])
+        total = _operator("neg", total) if is_negative else total
+        for is_negative, term in rest:
+            total = _operator("sub" if is_negative else "add", total, term)
+        return total
+
+    def _atom(self, atom: Atom) -> _Piece:
+        match atom:
+            case Computed(value):
+                return self.pieces[value]
+            case Quotient(operand, divisor) | Remainder(operand, divisor):
+                name = "floordiv" if isinstance(atom, Quotient) else "mod"
+                return _operator(name, self._index(operand), _Piece(str(divisor)))
+        return _Piece(_name(atom.text))
+
+    def _reduction(self, node: Reduce) -> _Piece:
+        is_series = node.kind in ("sum", "prod")
+        sign = rf"\operatorname*{{{node.kind}}}" if node.kind.startswith("arg") else rf"\{node.kind}"
+        if is_series and node.where is TRUE:
+            signs = " ".join(f"{sign}_{{{_name(axis.name)}=0}}^{{{axis.extent - 1}}}" for axis in node.axes)
+        else:
+            rows = [rf"0 \leq {_name(axis.name)} < {axis.extent}" for axis in node.axes]
+            rows += [self.pieces[part].text for part in conjuncts(node.where)]
+            stacked = r" \\ ".join(f"{{{row}}}" for row in rows)
+            signs = rf"{sign}_{{\substack{{{stacked}}}}}" if len(rows) > 1 else f"{sign}_{stacked}"
+        return _Piece(f"{signs} {self.pieces[node.term].within(Binding.REDUCTION)}", Binding.REDUCTION)
+
+
+def latex(tensor: Tensor, names: Mapping[Tensor, str]) -> str:
+    """The formula of a stage, or the type and shape of an input. `names` is `program.names`."""
+    name = names.get(tensor, tensor.name)
+    body = tensor.body
+    if body is None:
+        shape = r" \times ".join(map(str, tensor.shape))
+        return rf"{_name(name)} \in \text{{{tensor.dtype}}}^{{{shape}}}"
+    if isinstance(body, Op) and body.name == "cast" and body.dtype in dtypes.FLOATS:
+        (body,) = body.operands  # rounding to the declared type
+    left = _subscripted(name, [_name(axis.name) for axis in tensor.axis])
+    return f"{left} = {_Setter(body, names).pieces[body].text}"
