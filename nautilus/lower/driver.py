@@ -40,7 +40,7 @@ class Lowered:
 
 
 def lower(schedule: Schedule, args: Sequence[Tensor], target: Target) -> Lowered:
-    _check_arguments(schedule, args)
+    check_arguments(schedule, args)
     placements = place(schedule)
     stored, buffers, workspace = _global_memory(schedule, args, placements)
     tiles = tuple(make_tiles(placement, stored) for placement in placements)
@@ -67,7 +67,7 @@ def lower(schedule: Schedule, args: Sequence[Tensor], target: Target) -> Lowered
     return Lowered(tiles, module, snapshots)
 
 
-def _check_arguments(schedule: Schedule, args: Sequence[Tensor]) -> None:
+def check_arguments(schedule: Schedule, args: Sequence[Tensor]) -> None:
     for tensor in args:
         if not isinstance(tensor, Tensor):
             raise ArgumentError(f"A kernel's arguments are tensors, which {tensor!r} is not.")
