@@ -1,0 +1,76 @@
+"""The lessons are right, teach what they say, and are shown only their own recordings."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from app import recordings
+from app.lessons import barriers, lessons
+from nautilus import codegen, emulate, target
+from nautilus.errors import ArgumentError
+from nautilus.tuning.workshop import code_digest
+
+H100 = target.cuda("h100")
+RECORD = Path(__file__).parents[2] / "benchmarks" / "record.py"
+EXPERIMENTS = [
+    pytest.param(experiment, id=f"{lesson.name}: {experiment.label}")
+    for lesson in lessons().values()
+    for experiment in lesson.experiments
+]
+
+
+def source(experiment):
+    return codegen.print_module(experiment.module(H100), "lesson", H100).text
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_every_experiment_is_right_unless_it_lacks_a_barrier(experiment):
+    if experiment.without_barrier:
+        with pytest.raises(emulate.KernelFault) as caught:
+            experiment.check(H100)
+        assert caught.value.kind == {1: "write after read", 2: "read after write"}[experiment.without_barrier]
+    else:
+        assert experiment.check(H100).blocks_run > 1
+
+
+def test_no_variant_is_the_same_code_as_its_lesson():
+    for lesson in lessons().values():
+        digests = {code_digest(experiment.module(H100), H100) for experiment in lesson.experiments}
+        assert len(digests) == len(lesson.experiments) > 1
+
+
+def test_the_code_has_what_the_lessons_point_at():
+    vector, pipelining, ragged = (lessons()[name] for name in ("vector-loads", "pipelining", "ragged-edges"))
+    assert "<float4>(&A_vector" in source(vector.experiment)
+    assert "<float4>(&A_vector" not in source(vector.variants[0])
+    assert "cp.async" in source(pipelining.experiment)
+    assert len(barriers(pipelining.experiment.module(H100))) == 1
+    assert "async<16>" not in source(ragged.experiment)
+    assert all("async<16>" in source(variant) for variant in ragged.variants)
+
+
+def test_a_barrier_that_is_not_there_cannot_be_taken_out():
+    with pytest.raises(ArgumentError, match="no barrier 1"):
+        replace(lessons()["naive"].experiment, without_barrier=1).module(H100)
+
+
+def test_a_recording_is_found_for_its_own_code_alone(monkeypatch):
+    naive = lessons()["naive"].experiment
+    kernel = recordings.RecordedKernel("Naive", "A GPU", "h100", 5.0)
+    monkeypatch.setattr(recordings, "kernels", lambda: {code_digest(naive.module(H100), H100): kernel})
+    commented = replace(
+        naive, notation=f"# A remark.\n{naive.notation}", schedule=f"# More.\n{naive.schedule}"
+    )
+    assert recordings.recorded(commented.module(H100), H100) is kernel
+    for other in (replace(naive, sizes={"K": 4095}), lessons()["coalesced"].experiment):
+        assert recordings.recorded(other.module(H100), H100) is None
+    h200 = target.cuda("h200")
+    assert recordings.recorded(naive.module(h200), h200) is None
+
+
+def test_recording_needs_neither_streamlit_nor_plotly():
+    script = f"import runpy, sys; runpy.run_path({str(RECORD)!r}); print({{'streamlit', 'plotly'}} & {{*sys.modules}})"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
