@@ -1,0 +1,1 @@
+"""The studio: figures and widgets over the compiler. The pages in `pages/` put them together."""

@@ -1,0 +1,177 @@
+// The browser's half of app/listing.py. Text reaches the page only as text nodes.
+
+const PAUSE_MS = 350;
+const LINE_HEIGHT = 19;
+
+const LEVEL_WORDS = [
+  ["block", /\bblockIdx(?:\.[xyz])?|\b\w+_shared\w*|\b__shared__|\b__syncthreads|\bshared(?: memory)?\b/],
+  ["warp", /\b__shfl\w+|\b__syncwarp|\b(?:warp|lane)s?\b/],
+  ["thread", /\bthreadIdx(?:\.[xyz])?|\b\w+_(?:local|acc)\w*|\b(?:local|registers)\b/],
+];
+const NUMBER = ["number", /\b\d[\w.]*/];
+const LANGUAGES = {
+  python: [
+    ["comment", /#.*/],
+    ...LEVEL_WORDS,
+    ["keyword", /\b(?:for|in|if|else|and|or|not|import|from|as|range|b?float\d+|u?int\d+|bool)\b|(?<=\.)\w+(?=\()/],
+    NUMBER,
+  ],
+  cpp: [
+    ["comment", /\/\/.*|^\s*#.*/],
+    ...LEVEL_WORDS,
+    ["keyword", /\b(?:for|if|else|return|const|extern|void|int|long|unsigned|char|bool|float\d?|double|template|typename|using|struct|asm|volatile|__\w+__)\b/],
+    NUMBER,
+  ],
+  asm: [["comment", /\/\/.*|\/\*.*?\*\//], ["keyword", /(?<=^\s*|\*\/\s+)[a-zA-Z][\w.:]*/], NUMBER],
+  text: [],
+};
+
+function element(tag, className, text = "") {
+  return Object.assign(document.createElement(tag), { className, textContent: text });
+}
+
+function highlight(parent, text, rules) {
+  let end = 0;
+  const pattern = new RegExp(rules.map(([, rule]) => `(${rule.source})`).join("|") || "$^", "g");
+  for (const match of text.matchAll(pattern)) {
+    if (!match[0]) continue;
+    const [kind] = rules[match.slice(1).findIndex(Boolean)];
+    const token = element("span", kind, kind === "comment" ? "" : match[0]);
+    if (kind === "comment") highlight(token, match[0], LEVEL_WORDS);
+    parent.append(text.slice(end, match.index), token);
+    end = match.index + match[0].length;
+  }
+  parent.append(text.slice(end));
+}
+
+class Listing {
+  constructor(parent, editable) {
+    this.root = parent.appendChild(element("div", "listing"));
+    this.sheet = this.root.appendChild(element("div", "sheet"));
+    this.lines = this.sheet.appendChild(element("div", "lines"));
+    this.picked = { tags: [] };
+    if (editable) this.makeEditable();
+    else this.makeChoosable();
+  }
+
+  makeChoosable() {
+    Object.assign(this.root, { tabIndex: 0, role: "region" });
+    this.lines.onclick = (event) => {
+      const position = [...this.lines.children].indexOf(event.target.closest(".line"));
+      if (getSelection().isCollapsed) this.choose(position === this.picked.position && this.picked.by === this ? -1 : position);
+    };
+    this.root.onkeydown = (event) => {
+      const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+      if (!step || !this.data.links.length) return;
+      event.preventDefault();
+      const position = this.picked.by === this ? this.picked.position + step : 0;
+      this.choose(Math.max(0, Math.min(position, this.lines.children.length - 1)));
+      this.lines.children[this.picked.position].scrollIntoView({ block: "nearest" });
+    };
+  }
+
+  makeEditable() {
+    const input = (this.input = this.sheet.appendChild(element("textarea", "")));
+    Object.assign(input, { spellcheck: false, wrap: "off", autocapitalize: "off" });
+    this.root.classList.add("editable");
+    input.oninput = () => {
+      this.draw(input.value);
+      clearTimeout(this.timer);
+      this.timer = setTimeout(() => this.send(), PAUSE_MS);
+    };
+    input.onblur = () => this.timer && this.send();
+    input.onscroll = () => input.scrollTo(0, 0); // the listing scrolls instead
+    input.onclick = input.onkeyup = () => {
+      const position = input.value.slice(0, input.selectionStart).split("\n").length - 1;
+      if (this.picked.by !== this || this.picked.position !== position) this.choose(position);
+    };
+    input.onkeydown = (event) => {
+      event.stopPropagation(); // or Streamlit would take letters for its shortcuts
+      if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) this.send();
+    };
+  }
+
+  send() {
+    clearTimeout(this.timer);
+    this.timer = null;
+    this.awaited = `${Date.now()}-${Math.random()}`;
+    this.setStateValue("edit", { text: this.input.value, id: this.awaited });
+  }
+
+  update(data) {
+    if (this.timer || (this.awaited && this.awaited !== data.answers)) return; // it answers an older text
+    this.awaited = null;
+    if (JSON.stringify(data) === JSON.stringify(this.data)) return;
+    const first = !this.data;
+    const changed = first || data.text !== this.text;
+    this.data = data;
+    this.root.style[this.input ? "height" : "maxHeight"] = `${data.height}px`;
+    (this.input ?? this.root).ariaLabel = data.label;
+    if (this.input) {
+      this.input.placeholder = data.placeholder;
+      if (changed) this.input.value = data.text;
+    }
+    this.draw(data.text);
+    if (changed && this.picked.by === this) this.choose(-1);
+    const typing = this.input?.matches(":focus");
+    const wanted = data.faults[0] ?? data.marked?.[0];
+    if (wanted && !typing) this.reveal(wanted - 1);
+    else if (first) this.root.scrollTop = ((data.firstLine ?? 1) - 1) * LINE_HEIGHT;
+  }
+
+  draw(text) {
+    this.text = text;
+    const rules = LANGUAGES[this.data.language];
+    const current = text === this.data.text;
+    const [marked, faults] = [new Set(this.data.marked), new Set(current ? this.data.faults : [])];
+    const rows = text.split("\n").map((content, position) => {
+      const row = element("div", "line");
+      row.dataset.number = position + 1;
+      row.classList.toggle("fault", faults.has(position + 1));
+      row.classList.toggle("marked", marked.has(position + 1));
+      row.classList.toggle("choosable", this.data.links[position]?.[1].length > 0);
+      highlight(row, content, rules);
+      return row;
+    });
+    this.lines.replaceChildren(...rows);
+    this.mark();
+  }
+
+  choose(position) {
+    const tags = this.data.links[position]?.[1] ?? [];
+    window.dispatchEvent(new CustomEvent("nautilus-pick", { detail: { by: this, position, tags } }));
+  }
+
+  follow(picked) {
+    this.picked = picked;
+    const first = this.mark();
+    if (first >= 0 && picked.by !== this) this.reveal(first);
+  }
+
+  // Returns the position of the first line that the pick marks.
+  mark() {
+    const { by, position: chosen, tags } = this.picked;
+    const hits = [...this.lines.children].map((row, position) => {
+      const carried = this.data.links[position]?.[0] ?? [];
+      const hit = by === this ? position === chosen && tags.length > 0 : carried.some((tag) => tags.includes(tag));
+      row.classList.toggle("picked", hit);
+      return hit;
+    });
+    return hits.indexOf(true);
+  }
+
+  reveal(position) {
+    const top = position * LINE_HEIGHT;
+    const { scrollTop, clientHeight } = this.root;
+    if (top < scrollTop || top > scrollTop + clientHeight - 3 * LINE_HEIGHT) this.root.scrollTop = top - clientHeight / 4;
+  }
+}
+
+export default function ({ parentElement, data, setStateValue }) {
+  const listing = (parentElement.listing ??= new Listing(parentElement, data.editable));
+  listing.setStateValue = setStateValue;
+  listing.update(data);
+  listing.listener ??= (event) => listing.follow(event.detail);
+  window.addEventListener("nautilus-pick", listing.listener);
+  return () => window.removeEventListener("nautilus-pick", listing.listener);
+}

@@ -1,0 +1,30 @@
+"""The studio's entry point: navigation, and what every page does before and after it runs."""
+
+import sys
+from pathlib import Path
+
+import streamlit as st
+
+ROOT = Path(__file__).resolve().parents[1]  # the checkout, or the bundle of an installed package
+if str(ROOT) not in sys.path:
+    sys.path.insert(0, str(ROOT))
+
+from app import state, theme, widgets  # noqa: E402
+from nautilus.errors import NautilusError  # noqa: E402
+
+PAGES = ("define", "schedule", "see", "code", "tune", "runs", "compare", "stability", "learn")
+
+st.set_page_config(page_title="Nautilus", page_icon=str(theme.ASSETS / "icon.svg"), layout="wide")
+st.logo(str(theme.ASSETS / "logo.svg"), size="large")
+page = st.navigation(
+    [st.Page(state.page_file(name), title=name.title()) for name in PAGES if state.page_file(name).exists()],
+    position="top",
+)
+st.set_page_config(page_title=f"{page.title} · Nautilus")
+theme.apply()
+try:
+    state.write_address()
+    page.run()
+    state.write_address()  # the page may have changed the work
+except NautilusError as error:
+    widgets.show_error(error)

@@ -1,0 +1,124 @@
+"""Small pieces that every page uses. Text given to them is shown as text, whatever it holds."""
+
+import html
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import streamlit as st
+
+from app import state, words
+from app.glossary import TERMS
+from nautilus.errors import NautilusError
+
+Tone = Literal["fault", "caution", "good", "plain"]
+
+_TERM = re.compile(r"\[\[(?P<shown>[^\]|]+)(?:\|(?P<term>[^\]]+))?\]\]")
+_LEVEL_OF_TERM = {
+    "grid": "grid", "global memory": "grid", "block": "block", "shared memory": "block",
+    "warp": "warp", "thread": "thread", "register": "thread",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str  # may name [[terms]]
+    value: str
+    detail: str = ""
+
+
+def header(title: str, purpose: str, *, subject: bool = True) -> None:
+    """The top of a page. With `subject`, it says which work is on show, and whether that lags the editors."""
+    chips = ""
+    if subject:
+        design = state.design()
+        work = design.work
+        sizes = ", ".join(f"{name}={value}" for name, value in design.program.sizes.items())
+        kind = "automatic schedule" if work.schedule is None else "edited schedule"
+        parts = (work.title, sizes, design.target.title, kind if design.schedule.trace else "plain loop nest")
+        chips = "".join(
+            f'<span title="{html.escape(part)}">{html.escape(part)}</span>' for part in parts if part
+        )
+    st.html(
+        f'<div class="nt-header"><div><h1>{html.escape(title)}</h1><p>{explained(purpose)}</p></div>'
+        f'<div class="nt-chips">{chips}</div></div>'
+    )
+    for notice in state.take_notices():
+        show_error(notice)
+    if subject and (refusal := state.refusal()):
+        editor = "Define" if refusal.part == "formula" else "Schedule"
+        if title != editor:
+            message(
+                f"The {refusal.part} on the {editor} page was refused, so another is shown.",
+                str(refusal.error),
+                "caution",
+            )
+
+
+def show_error(error: NautilusError, after: str = "") -> None:
+    place = "" if error.line is None else f"Line {error.line}: "
+    message(place + error.cause, f"{error.remedy} {after}".strip(), "fault")
+
+
+def message(headline: str, detail: str = "", tone: Tone = "plain") -> None:
+    role = "alert" if tone == "fault" else "status"
+    text = f"<strong>{html.escape(headline)}</strong> {html.escape(detail)}"
+    st.html(f'<div class="nt-message nt-{tone}" role="{role}">{text}</div>')
+
+
+def empty_state(headline: str, advice: str) -> None:
+    st.html(f'<div class="nt-empty"><strong>{html.escape(headline)}</strong><p>{explained(advice)}</p></div>')
+
+
+def section(title: str, explanation: str = "") -> None:
+    st.html(f'<div class="nt-section"><h2>{explained(title)}</h2><span>{explained(explanation)}</span></div>')
+
+
+def note(text: str) -> None:
+    """A quiet sentence. `[[warp]]`, `[[warps]]` or `[[its threads|thread]]` explains a term on hover."""
+    st.html(f'<p class="nt-note">{explained(text)}</p>')
+
+
+def facts(items: Iterable[Fact]) -> None:
+    """A row of figures that wraps to fit."""
+    cells = (
+        f"<div><dt>{explained(fact.label)}</dt><dd>{html.escape(fact.value)}</dd>"
+        f"<small>{explained(fact.detail)}</small></div>"
+        for fact in items
+    )
+    st.html(f'<dl class="nt-facts">{"".join(cells)}</dl>')
+
+
+def history_buttons() -> None:
+    st.button(
+        "Undo", icon=":material/undo:", on_click=state.undo, disabled=not state.can_undo(), size="small"
+    )
+    st.button(
+        "Redo", icon=":material/redo:", on_click=state.redo, disabled=not state.can_redo(), size="small"
+    )
+
+
+def page_link(page: str, label: str) -> None:
+    if state.page_file(page).exists():
+        st.page_link(
+            state.page_file(page),
+            label=words.markdown(label),
+            icon=":material/arrow_forward:",
+            icon_position="right",
+        )
+
+
+def explained(text: str) -> str:
+    """As HTML, with its [[terms]] explained."""
+    return _TERM.sub(_explain, html.escape(text))
+
+
+def _explain(match: re.Match[str]) -> str:
+    wanted = match["term"] or match["shown"]
+    spellings = (form.removesuffix(ending) for form in (wanted, wanted.lower()) for ending in ("", "s", "es"))
+    term = next((spelling for spelling in spellings if spelling in TERMS), None)
+    if term is None:
+        return match[0]
+    level = f" nt-level nt-{_LEVEL_OF_TERM[term]}" if term in _LEVEL_OF_TERM else ""
+    return f'<span class="nt-term{level}" tabindex="0" data-meaning="{html.escape(TERMS[term])}">{match["shown"]}</span>'
