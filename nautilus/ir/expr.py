@@ -353,6 +353,18 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     return visit(root)
 
 
+def replace_nodes(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """From the top down: what is put in is not looked into."""
+    done = dict(replacements)
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            done[node] = map_children(node, visit)
+        return done[node]
+
+    return visit(root)
+
+
 def map_indices(root: Expr, change: Callable[[Index], Index]) -> Expr:
     """With `change` applied to each index. Indices that result from folding are not changed again."""
     done: dict[Expr, Expr] = {}

@@ -125,7 +125,7 @@ def _by_element(work: Work, element: Var) -> Block:
     if _buffer(target).scope != "local" and _is_run(target, TRUE, element):
         target = registers_for(work.target)
         after = _copies(work.target, target, TRUE, element, work.origin)
-    store = _store(target, expr.rewrite(work.value, held.get), work.origin)
+    store = _store(target, expr.replace_nodes(work.value, held), work.origin)
     return (*before, For(element, (store,), unroll=True, origin=work.origin), *after)
 
 

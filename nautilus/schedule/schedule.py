@@ -14,6 +14,7 @@ from nautilus.ir.index import Var, index
 from nautilus.ir.names import Namer
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor, distinct_names, in_order
+from nautilus.schedule import operands
 from nautilus.schedule.formula import Formula, pieces
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.primitive import ThreadAxis, one_of, primitive, primitives_of, whole_number
@@ -109,24 +110,28 @@ class Schedule:
         stages, reads = self._reads(source, readers)
         if access is not None:
             reads = [reads[whole_number(access, "access", 0, len(reads) - 1)]]
-        axes = _axes_like(reads[0], source.shape)
-        root_name = self.names[source].removesuffix("_shared")
-        copy = self._add(
-            f"{root_name}_{scope}", Formula(axes, Load(source, tuple(map(index, axes)))), stages[0]
-        )
-        copy.declared_scope = scope
-        if producer := self.producer(source):
-            copy.data_shape = producer.data_shape
-        _redirect(stages, reads, copy.tensor)
-        return copy.tensor
+        return self._cache(source, scope, stages, reads)
+
+    @primitive
+    def cache_operands(self, tensor: StageRef, axes: Sequence[LoopRef], scope: str) -> tuple[Tensor, ...]:
+        """Tiles, in "shared" or "local" memory, of whatever a reduction's term computes from `axes` alone.
+
+        Where cache_read copies a tensor, this stores values ready for use: padded, gathered or scaled.
+        """
+        stage, scope = self[tensor], one_of(scope, SCOPES, "scope")
+        formula = self._reduction(stage)
+        chosen = [loop.axis for loop in map(stage.find, _listed(axes)) if loop.axis]
+        if not (parts := operands.operands_within(formula, chosen)):
+            cause = f"No part of the term of {stage.name} reads memory through just these axes."
+            raise ScheduleError(cause, "Name a reduction axis and the other axes of one operand.")
+        stage.formula = formula
+        return tuple(self._cache_operand(stage, part, scope) for part in parts)
 
     @primitive
     def cache_write(self, tensor: StageRef, scope: str) -> Tensor:
         """A stage in "local" or "shared" memory that takes over the computing. `tensor` copies from it."""
         stage, scope = self[tensor], one_of(scope, SCOPES, "scope")
-        if any(loop.reduces and loop.steps for loop in stage.tree.loops) or stage.guests():
-            cause = f"The reduction of {stage.name} has been scheduled, or a stage is computed inside it."
-            raise ScheduleError(cause, "Apply cache_write first, and schedule the stage that it returns.")
+        self._require_unscheduled_reduction(stage, "cache_write")
         cache = self._add(f"{stage.name}_{scope}", stage.formula, stage)
         cache.declared_scope = scope
         stage.formula = Formula(stage.formula.axes, Load(cache.tensor, tuple(map(index, stage.formula.axes))))
@@ -188,13 +193,65 @@ class Schedule:
         _redirect(stages, reads, padded.tensor)
         return padded.tensor
 
+    @primitive
+    def factor_out(self, tensor: StageRef) -> Tensor:
+        """Moves the factors that are the same for all terms out of a sum, and returns the sum that remains."""
+        stage = self[tensor]
+        formula = self._reduction(stage)
+        varying, fixed = operands.Product.of(formula.term).split(formula.reduce_axes)
+        nonempty = operands.has_terms(formula)
+        if formula.combiner != "add" or not (varying and fixed) or nonempty is None:
+            cause = f"{stage.name} is no sum with a common factor, over a range with plain bounds."
+            raise ScheduleError(cause)
+        self._require_unscheduled_reduction(stage, "factor_out")
+        rest = self._add(f"{stage.name}_sum", replace(formula, term=varying.value()), stage)
+        whole = fixed.value(Load(rest.tensor, tuple(map(index, formula.axes))))
+        stage.formula = Formula(formula.axes, op("where", nonempty, whole, expr.const(0, whole.dtype)))
+        stage.tree.drop_reduction()
+        if formula.rounds_by_order:
+            self.freedoms["a factor is moved out of a sum"] = None
+        return rest.tensor
+
+    def _reduction(self, stage: Stage) -> Formula:
+        if not stage.formula.combiner:
+            raise ScheduleError(f"{stage.name} is not a reduction.")
+        return self.expanded()[stage]
+
+    def _require_unscheduled_reduction(self, stage: Stage, action: str) -> None:
+        if any(loop.reduces and loop.steps for loop in stage.tree.loops) or stage.guests():
+            cause = f"The reduction of {stage.name} has been scheduled, or a stage is computed inside it."
+            raise ScheduleError(cause, f"Apply {action} first, and schedule the stage that it returns.")
+
+    def _cache(self, source: Tensor, scope: str, stages: Sequence[Stage], reads: Sequence[Load]) -> Tensor:
+        axes = _axes_like(reads[0], source.shape)
+        name = f"{self.names[source].removesuffix('_shared').removesuffix('_padded')}_{scope}"
+        copy = self._add(name, Formula(axes, Load(source, tuple(map(index, axes)))), stages[0])
+        copy.declared_scope = scope
+        if producer := self.producer(source):
+            copy.data_shape = producer.data_shape
+        _redirect(stages, reads, copy.tensor)
+        return copy.tensor
+
+    def _cache_operand(self, stage: Stage, part: Expr, scope: str) -> Tensor:
+        formula, largest = stage.formula, max(expr.loads(part), key=lambda load: len(load.vars))
+        source = self.tensor(largest.source)
+        moving = [at.atom for at in largest.indices if at.terms]
+        if part is largest and len(moving) == len(part.vars) and set(moving) == part.vars:
+            return self._cache(source, scope, [stage], [largest])
+        axes = operands.axes_in_memory_order(part, formula.axes + formula.reduce_axes)
+        value = operands.in_bounds_everywhere(part) if operands.is_guarded(part, formula) else part
+        cache = self._add(f"{self.names[source]}_{scope}", Formula(axes, value), stage)
+        cache.declared_scope = scope
+        read = Load(cache.tensor, tuple(map(index, axes)))
+        stage.formula = replace(formula, term=expr.replace_nodes(formula.term, {part: read}))
+        return cache.tensor
+
     def note_reordering(self, formula: Formula) -> None:
         if formula.rounds_by_order:
             self.freedoms[REORDERED] = None
 
     def _reads(self, source: Tensor, readers: Sequence[StageRef]) -> tuple[list[Stage], list[Load]]:
-        listed = readers if isinstance(readers, list | tuple) else [readers]
-        stages = sorted({self[reader] for reader in listed}, key=self.stages.index)  # type: ignore[index]
+        stages = sorted({self[reader] for reader in _listed(readers)}, key=self.stages.index)
         actual = self.readers(source)
         if not stages or any(stage not in actual for stage in stages):
             remedy = f"It is read by: {', '.join(stage.name for stage in actual) or 'nothing'}."
@@ -264,8 +321,8 @@ class Schedule:
         return self.name_of_axis(argument)
 
     def _record(self, name: str, arguments: list[Any], options: dict[str, Any], result: object) -> None:
-        if isinstance(result, Tensor):
-            self[result].steps.append(len(self.trace))
+        for tensor in _listed(result):
+            self[tensor].steps.append(len(self.trace))
         self.trace.append(Step(name, None, tuple(arguments), options))
 
     # Showing it
@@ -285,12 +342,15 @@ def create_schedule(ops: Tensor | Iterable[Tensor]) -> Schedule:
 
 
 def _computed_tensors(outputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
-    listed = tuple(dict.fromkeys(outputs)) if isinstance(outputs, list | tuple) else (outputs,)
-    for tensor in listed or [None]:
+    for tensor in _listed(outputs) or [None]:
         if not isinstance(tensor, Tensor) or tensor.body is None:
             remedy = "Pass a result of compute, its .op, or a program's .outputs."
             raise ScheduleError(f"Only computed tensors can be scheduled, which {tensor!r} is not.", remedy)
-    return tuple(tensor for tensor in listed if isinstance(tensor, Tensor))
+    return tuple(dict.fromkeys(_listed(outputs)))
+
+
+def _listed(items: Any) -> Sequence[Any]:
+    return items if isinstance(items, list | tuple) else [items]
 
 
 def _axes_like(read: Load, shape: Sequence[int]) -> tuple[Var, ...]:
@@ -302,8 +362,6 @@ def _axes_like(read: Load, shape: Sequence[int]) -> tuple[Var, ...]:
 
 
 def _redirect(stages: Iterable[Stage], reads: Sequence[Load], copy: Tensor) -> None:
-    def rule(node: Expr) -> Expr | None:
-        return Load(copy, node.indices) if isinstance(node, Load) and node in reads else None
-
+    copies: dict[Expr, Expr] = {read: Load(copy, read.indices) for read in reads}
     for stage in stages:
-        stage.formula = stage.formula.map(lambda part: expr.rewrite(part, rule))
+        stage.formula = stage.formula.map(lambda part: expr.replace_nodes(part, copies))

@@ -1,0 +1,158 @@
+"""What the rules for contractions share: operands, the pre-pass, the split over blocks, and the grid."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nautilus.auto.rows import finish_parts
+from nautilus.auto.rule import Choice, Group, Knobs, Rule, arrange, ceil_div, cut, gather, pick, powers_of_two
+from nautilus.auto.structure import Contraction, contiguous_axis, largest_read, mapped, row_is_aligned, size
+from nautilus.ir import dtypes
+from nautilus.ir.expr import Load
+from nautilus.ir.index import Var
+from nautilus.ir.layout import CHUNK_BYTES
+from nautilus.ir.node import Expr
+from nautilus.schedule import Schedule, Stage
+from nautilus.schedule.loops import Loop
+from nautilus.schedule.operands import operands_within
+
+_PADDED_ROW_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Side:
+    """The operands that go with the rows, or with the columns."""
+
+    role: str  # "m" or "n", in the names of knobs
+    axes: tuple[Var, ...]
+    operands: list[Expr]
+    along_depth: bool  # whether memory is contiguous along the reduction
+
+    @property
+    def element_bytes(self) -> int:
+        return sum(dtypes.size_of(operand.dtype) for operand in self.operands)
+
+    @property
+    def unaligned(self) -> list[Load]:
+        """Plain reads whose rows do not start on 16-byte boundaries."""
+        plain = (x for x in self.operands if isinstance(x, Load) and all(at.atom for at in x.indices[-2:]))
+        return [x for x in plain if not row_is_aligned(x, CHUNK_BYTES // dtypes.size_of(x.dtype))]
+
+
+@dataclass
+class Frame:
+    """The stages of the launch that does the contraction, once its grid is in place."""
+
+    root: Stage
+    accumulator: Stage
+    block: Loop
+    rows: Loop  # of the root, within a block
+    columns: Loop
+    tiles: dict[str, list[Stage]]  # in shared memory, by side
+
+
+class ContractionRule(Rule):
+    def __init__(self, group: Group, contraction: Contraction) -> None:
+        super().__init__(group)
+        (self.member,) = group.reductions
+        self.contraction = contraction
+        self.m, self.n, self.k = contraction.shape
+        self.sides = [self.side("m", contraction.rows), self.side("n", contraction.columns)]
+
+    def side(self, role: str, axes: tuple[Var, ...]) -> Side:
+        usable = self.contraction.batch + axes + self.contraction.depth
+        operands = [
+            x for x in operands_within(self.member.formula, usable) if role == "m" or x.vars & set(axes)
+        ]
+        return Side(role, axes, operands, contiguous_axis(largest_read(*operands)) in self.contraction.depth)
+
+    def grid_knobs(self, largest_tile: int) -> dict[str, tuple[Choice, ...]]:
+        tiles = size(self.contraction.batch) * self.m * self.n / largest_tile
+        may_split = (
+            self.group.may_reorder and self.options.allows("split") and tiles < 2 * self.target.sm_count
+        )
+        may_pad = self.options.allows("padding") and any(side.unaligned for side in self.sides)
+        large = self.options.allows("block_order") and min(self.m, self.n) > 1024
+        return {
+            "parts": powers_of_two(1, 256 if may_split else 1, max(self.k // 256, 1)),
+            "block_order": (1, 4, 8, 16) if large else (1,),
+            "pad": (False, True) if may_pad else (False,),
+        }
+
+    def blocks(self, knobs: Knobs) -> int:
+        tiles = ceil_div(self.m, knobs["block_m"]) * ceil_div(self.n, knobs["block_n"])
+        return int(size(self.contraction.batch) * tiles * knobs["parts"])
+
+    def depth_tiles(self, knobs: Knobs) -> int:
+        return ceil_div(self.k, knobs["block_k"] * knobs["parts"])
+
+    def grid_is_sensible(self, knobs: Knobs) -> bool:
+        if ceil_div(self.m, knobs["block_m"]) % knobs["block_order"]:
+            return False
+        return knobs["parts"] == 1 or (
+            self.blocks(knobs) <= 8 * self.target.sm_count and self.depth_tiles(knobs) > 1
+        )
+
+    def overhead_us(self, knobs: Knobs) -> float:
+        """A guess at the launch itself, and at the passes before and after it."""
+        moved = (knobs["parts"] > 1) * knobs["parts"] * size(self.contraction.batch) * self.m * self.n * 8
+        padded = [read for side in self.sides for read in side.unaligned] if knobs["pad"] else []
+        moved += sum(2 * size(read.vars) * dtypes.size_of(read.dtype) for read in padded)
+        return float(2 * (1 + len(padded) + (knobs["parts"] > 1)) + moved / (self.target.dram_gb_per_s * 1e3))
+
+    def frame(self, schedule: Schedule, knobs: Knobs) -> Frame:
+        stage, root = schedule[self.member.name], schedule[self.group.root.name]
+        for read in (read for side in self.sides for read in side.unaligned) if knobs["pad"] else ():
+            _pad(schedule, self.group.names[read.source], stage)
+        tiles: dict[str, list[Stage]] = {side.role: [] for side in self.sides}
+        for side in self.sides:
+            if side.operands:
+                axes = self.contraction.batch + side.axes + self.contraction.depth
+                tiles[side.role] = [schedule[tile] for tile in schedule.cache_operands(stage, axes, "shared")]
+        tiles["n"] = [
+            tile for tile in tiles["n"] if tile.formula.copied not in [own.tensor for own in tiles["m"]]
+        ]
+        rows, columns = (mapped(side.axes, self.member.to_root) for side in self.sides)
+        if knobs["parts"] > 1:
+            span = self.depth_tiles(knobs) * knobs["block_k"]
+            part = cut(stage, gather(stage, stage.reduce_axis), "part", rest=span)["part"]
+            root = stage = schedule[schedule.rfactor(stage, part)]
+            rows, columns = (side.axes for side in self.sides)
+            finish_parts(schedule, self.group)
+        if stage is root:
+            stage = schedule[schedule.cache_write(root, "local")]
+
+        batch = [loop for loop in root.axis if loop.axis not in rows + columns]
+        row = cut(root, gather(root, rows), "block", tile=knobs["block_m"])
+        column = cut(root, gather(root, columns), "block", tile=knobs["block_n"])
+        # Blocks that run together should share operands in L2: a few rows of tiles, walked column by column.
+        order = cut(root, row["block"], "band", row=knobs["block_order"])
+        blocks = [*batch, order["band"], column["block"], *pick(order, "row")]
+        arrange(root, [*blocks, row["tile"], column["tile"]])
+        return Frame(root, stage, gather(root, blocks, "block"), row["tile"], column["tile"], tiles)
+
+    def store_along(self, tile: Stage, side: Side, depth_last: bool) -> None:
+        """Orders a tile's axes so that the reduction's are all last, or all first."""
+        reader = next(stage for stage in tile.schedule.readers(tile.tensor))
+        read = next(load for load in reader.formula.loads if load.source is tile.tensor)
+        own = {
+            loop: not at.vars.isdisjoint(side.axes) for loop, at in zip(tile.axis, read.indices, strict=True)
+        }
+        depth = {
+            loop: bool(at.vars - set(self.member.formula.axes))
+            for loop, at in zip(tile.axis, read.indices, strict=True)
+        }
+        moving = [loop for loop in tile.axis if own[loop] or depth[loop]]
+        order = sorted(moving, key=lambda loop: depth[loop] == depth_last)
+        if order != moving:
+            tile.transpose(*(loop for loop in tile.axis if loop not in moving), *order)
+
+
+def _pad(schedule: Schedule, name: str, reader: Stage) -> None:
+    source = schedule.tensor(name)
+    if reader in schedule.readers(source):
+        multiples = [1] * (len(source.shape) - 1) + [_PADDED_ROW_BYTES // dtypes.size_of(source.dtype)]
+        padded = schedule[schedule.pad(source, multiples, [reader])]
+        place = cut(padded, gather(padded, padded.axis, "place"), "block", tile=2048)
+        padded.bind(place["block"], "blockIdx.x")
+        padded.cooperate(place["tile"], threads=256)

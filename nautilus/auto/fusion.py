@@ -1,0 +1,157 @@
+"""Decides which stages are inlined and which share a launch, and gives each group its rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from nautilus.auto.maps import SHORT_REDUCTION, MapRule, TransposeRule, crossing_reads
+from nautilus.auto.options import Options
+from nautilus.auto.register_tiles import RegisterTileRule
+from nautilus.auto.rows import RowRule
+from nautilus.auto.rule import Group, Member, Rule
+from nautilus.auto.structure import Contraction, axis_map, contiguous_axis, largest_read, size
+from nautilus.ir import expr
+from nautilus.ir.index import Var
+from nautilus.schedule import Schedule, Stage
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.operands import Product, has_terms
+from nautilus.target import Target
+
+_MOST_REPEATED_NODES = 200  # that inlining may add by writing a formula out more than once
+_MOST_INLINED_NODES = 300  # which also bounds the depth of an expression
+_LONGEST_FUSED_ROW = 32_768  # when there are too few rows to fill the GPU
+
+
+def simplify(schedule: Schedule, options: Options) -> None:
+    """The steps that every schedule of the space starts with."""
+    if not options.allows("fusion"):
+        return
+    _inline(schedule)
+    for stage, formula in schedule.expanded().items():
+        if formula.combiner == "add" and Contraction.of(formula) and not options.strict:
+            varying, fixed = Product.of(formula.term).split(formula.reduce_axes)
+            if varying and fixed and has_terms(formula) is not None:
+                schedule.factor_out(stage)
+    _inline(schedule)
+
+
+def _inline(schedule: Schedule) -> None:
+    formulas = schedule.expanded()
+    for stage in schedule.stages:
+        formula = formulas.get(stage)
+        if not formula or formula.combiner or stage.compared or stage.tensor in schedule.outputs:
+            continue
+        nodes = sum(isinstance(node, expr.Op | expr.Load) for node in expr.walk(formula.term))
+        reads = [load for other in formulas.values() for load in other.loads if load.source is stage.tensor]
+        cheap = nodes <= _MOST_INLINED_NODES and nodes * (len(reads) - 1) <= _MOST_REPEATED_NODES
+        if cheap and not _is_better_as_epilogue(stage, formulas):
+            stage.compute_inline()
+            formulas = schedule.expanded()
+
+
+def _is_better_as_epilogue(stage: Stage, formulas: Mapping[Stage, Formula]) -> bool:
+    """Between two contractions it is computed once at the end of the first, not once a tile in the second."""
+    feeds_contraction = any(Contraction.of(formulas[reader]) for reader in _readers(stage, formulas))
+    return feeds_contraction and _contraction_before(stage, formulas) is not None
+
+
+def _readers(stage: Stage, formulas: Mapping[Stage, Formula]) -> list[Stage]:
+    return [
+        other for other, formula in formulas.items() if any(x.source is stage.tensor for x in formula.loads)
+    ]
+
+
+def _contraction_before(root: Stage, formulas: Mapping[Stage, Formula]) -> Member | None:
+    """A contraction that only this stage reads, element for element."""
+    for stage, formula in reversed(list(formulas.items())):
+        if Contraction.of(formula) and _readers(stage, formulas) == [root] and _may_join(stage):
+            to_root = _read_as(stage, formulas, root, _own_axes(formulas[root]))
+            if to_root is not None and set(to_root.values()) == set(_own_axes(formulas[root])):
+                return Member(stage.name, formula, to_root)
+    return None
+
+
+def _may_join(stage: Stage) -> bool:
+    return stage.tensor not in stage.schedule.outputs and stage.tensor.size > 0
+
+
+def _own_axes(formula: Formula) -> dict[Var, Var]:
+    return {axis: axis for axis in formula.axes if axis.extent != 1}
+
+
+def _read_as(
+    stage: Stage, formulas: Mapping[Stage, Formula], reader: Stage, to_root: Mapping[Var, Var]
+) -> dict[Var, Var] | None:
+    """The stage's axes as the root's, if `reader` reads it in one way, through axes of the root."""
+    reads = [load for load in formulas[reader].loads if load.source is stage.tensor]
+    to_reader = axis_map(reads[0], formulas[stage]) if len(reads) == 1 else None
+    if to_reader is None or not set(to_reader.values()) <= to_root.keys():
+        return None
+    return {axis: to_root[theirs] for axis, theirs in to_reader.items()}
+
+
+def _row_chain(root: Stage, formulas: Mapping[Stage, Formula], target: Target) -> list[Member]:
+    """The reductions over the same rows that only the root, or one another, read."""
+    joined: dict[Stage, Mapping[Var, Var]] = {root: _own_axes(formulas[root])}
+    rows = set(joined[root]) if formulas[root].combiner else None
+    for stage, formula in reversed(list(formulas.items())):
+        readers = _readers(stage, formulas)
+        if not (formula.combiner and readers and _may_join(stage)) or Contraction.of(formula):
+            continue
+        maps = [
+            _read_as(stage, formulas, reader, joined[reader]) if reader in joined else None
+            for reader in readers
+        ]
+        if (
+            maps[0] is None
+            or any(other != maps[0] for other in maps)
+            or rows not in (None, set(maps[0].values()))
+        ):
+            continue
+        alone = size(maps[0]) == root.tensor.size and len(joined) == 1 and not formulas[root].combiner
+        longest = max(size(formula.reduce_axes), root.tensor.size // size(maps[0]))
+        lengths = [size(formulas[other].reduce_axes) for other in joined]
+        if maps[0] and (
+            alone or size(maps[0]) >= target.sm_count // 2 or max(longest, *lengths) <= _LONGEST_FUSED_ROW
+        ):
+            joined[stage], rows = maps[0], set(maps[0].values())
+    return [
+        Member(stage.name, formula, joined[stage]) for stage, formula in formulas.items() if stage in joined
+    ][:-1]
+
+
+def rules_for(schedule: Schedule, target: Target, options: Options) -> Iterator[Rule]:
+    """One rule for each group, from the last group to the first."""
+    formulas = schedule.expanded()
+    taken: set[str] = set()
+    for stage, formula in reversed(list(formulas.items())):
+        needed = stage.tensor in schedule.outputs or _readers(stage, formulas)
+        if stage.name in taken or not stage.tensor.size or not needed:
+            continue
+        inside: list[Member] = []
+        if options.allows("fusion") and not Contraction.of(formula):
+            before = None if formula.combiner else _contraction_before(stage, formulas)
+            inside = [before] if before else _row_chain(stage, formulas, target)
+        taken.update(member.name for member in inside)
+        root = Member(stage.name, formula, _own_axes(formula))
+        yield _rule(Group(root, tuple(inside), dict(schedule.names.items()), target, options))
+
+
+def _rule(group: Group) -> Rule:
+    if not group.reductions:
+        return TransposeRule(group) if crossing_reads(group.root.formula) else MapRule(group)
+    if contraction := Contraction.of(group.reductions[0].formula):
+        return RegisterTileRule(group, contraction)
+    elements = size(group.root.formula.axes)
+    return (
+        MapRule(group)
+        if all(_suits_one_thread(member, elements) for member in group.reductions)
+        else RowRule(group)
+    )
+
+
+def _suits_one_thread(member: Member, elements: int) -> bool:
+    formula = member.formula
+    terms = size(formula.reduce_axes)
+    along_memory = contiguous_axis(largest_read(formula.term)) in formula.reduce_axes
+    return size(formula.axes) == elements and terms <= (8 if along_memory else SHORT_REDUCTION)

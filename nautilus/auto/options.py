@@ -1,0 +1,41 @@
+"""What the user allows the auto-scheduler."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from nautilus.errors import ArgumentError
+
+FEATURES = {
+    "tensor_cores": "any matrix instruction",
+    "wgmma": "Hopper's warpgroup matrix instruction",
+    "tma": "Hopper's copy engine, and with it producer warps",
+    "persistent": "blocks that work through several tiles",
+    "block_order": "ordering blocks for the L2 cache",
+    "pipelining": "loading tiles ahead of their use",
+    "split": "sharing one reduction among several blocks",
+    "padding": "copying unaligned operands into aligned ones first",
+    "fusion": "computing one stage inside another's launch",
+    "reduction_fusion": "running dependent reductions in one loop",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    tf32: bool = False
+    strict: bool = False
+    disable: Iterable[str] = ()
+
+    def __post_init__(self) -> None:
+        names = [self.disable] if isinstance(self.disable, str) else list(self.disable or ())
+        for name in names:
+            if name not in FEATURES:
+                raise ArgumentError(
+                    f"There is no feature {name!r} to disable.", f"There are: {', '.join(FEATURES)}."
+                )
+        if self.tf32 and self.strict:
+            raise ArgumentError("tf32 rounds the operands, which strict forbids.", "Ask for one of the two.")
+        object.__setattr__(self, "disable", tuple(sorted(set(names))))
+
+    def allows(self, feature: str) -> bool:
+        assert feature in FEATURES
+        return feature not in self.disable

@@ -1,0 +1,189 @@
+"""The rule for reductions with no reuse, alone or in a chain over the same rows, such as a normalisation.
+
+A row is one value of the axes that all the group's reductions keep. `lanes` threads share a row, and a block
+takes several rows. Whichever of the two walks through memory gets threadIdx.x and the vector.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nautilus.auto.maps import element_bytes, streaming_guess
+from nautilus.auto.rule import Group, Knobs, Member, Rule, arrange, ceil_div, cut, gather, pick, powers_of_two
+from nautilus.auto.structure import contiguous_axis, largest_read, size
+from nautilus.ir import expr
+from nautilus.ir.index import Var
+from nautilus.ir.layout import CHUNK_BYTES
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule import Schedule, Stage
+from nautilus.schedule.loops import Loop
+
+_MOST_KEPT = 64  # elements that a thread keeps in registers between the passes over a row
+
+
+class RowRule(Rule):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.main = max(group.reductions, key=lambda member: size(member.formula.reduce_axes))
+        kept = set(self.main.to_root.values())
+        self.rows = tuple(axis for axis in group.root.formula.axes if axis in kept or axis.extent == 1)
+        self.length = max(size(self.columns(member)) for member in group.members)
+        contiguous = contiguous_axis(largest_read(self.main.formula.term))
+        self.across = self.main.to_root.get(contiguous) if contiguous else None  # a row axis, if contiguous
+        self.reread = self.read_twice()
+        widest = CHUNK_BYTES // element_bytes(group)
+        along = self.across.extent if self.across else self.columns(self.main)[-1].extent
+        can_split = len(group.reductions) == 1 and group.may_reorder and group.options.allows("split")
+        few_rows = size(self.rows) * (1 if self.across else 32) < group.target.sm_count * 2048
+        self.knobs = {
+            "lanes": powers_of_two(1, 1024 if group.may_reorder else 1, self.length),
+            "rows": powers_of_two(1, 256, size(self.rows)),
+            "vector": tuple(width for width in powers_of_two(1, widest) if along % width == 0),
+            "unroll": powers_of_two(1, 16, self.length),
+            "parts": powers_of_two(1, 1024 if can_split and few_rows else 1, max(self.length // 256, 1)),
+        }
+
+    def columns(self, member: Member) -> tuple[Var, ...]:
+        formula = member.formula
+        return formula.reduce_axes or tuple(axis for axis in formula.axes if axis not in self.rows)
+
+    def read_twice(self) -> list[str]:
+        """The tensors that several members read in the same way, which registers can hold between them."""
+        patterns: dict[object, list[object]] = {}
+        for member in self.group.members:
+            main, own = self.columns(self.main), self.columns(member)
+            alike = [axis.extent for axis in own] == [axis.extent for axis in main]
+            common = {**member.to_root, **(dict(zip(own, main, strict=True)) if alike else {})}
+            for load in member.formula.loads:
+                plain = load.vars >= set(own) and all(
+                    isinstance(at.atom, Var) or not at.terms for at in load.indices
+                )
+                patterns.setdefault(load.source, []).append(
+                    expr.substitute(load, common) if plain and own else None
+                )
+        twice = (
+            source
+            for source, reads in patterns.items()
+            if len(reads) > 1 and len(set(reads)) == 1 and reads[0]
+        )
+        return [self.group.names[source] for source in twice]
+
+    def steps(self, knobs: Knobs) -> int:
+        return ceil_div(
+            self.length, knobs["parts"] * knobs["lanes"] * (1 if self.across else knobs["vector"])
+        )
+
+    def keeps(self, knobs: Knobs) -> bool:
+        return bool(self.reread and self.steps(knobs) * knobs["vector"] * len(self.reread) <= _MOST_KEPT)
+
+    def accepts(self, knobs: Knobs) -> bool:
+        threads, steps = knobs["lanes"] * knobs["rows"], self.steps(knobs)
+        widest = int(self.knobs["lanes"][-1]) * int(self.knobs["rows"][-1])
+        filled = (
+            threads >= min(self.target.warp_size, widest) and threads <= self.target.max_threads_per_block
+        )
+        unrolled = knobs["unroll"] == 1 if self.keeps(knobs) else knobs["unroll"] <= steps
+        return bool(filled and unrolled and (knobs["parts"] == 1 or steps > 1))
+
+    def features(self, knobs: Knobs) -> dict[str, float]:
+        vector, item, steps = knobs["vector"], element_bytes(self.group), self.steps(knobs)
+        blocks = ceil_div(size(self.rows), knobs["rows"] * (vector if self.across else 1)) * knobs["parts"]
+        threads, neighbours = knobs["lanes"] * knobs["rows"], knobs["rows" if self.across else "lanes"]
+        at_once = steps if self.keeps(knobs) else knobs["unroll"]
+        guess = streaming_guess(self.group, threads, blocks, at_once * vector * item, vector * item) - 2
+        guess *= (
+            steps / at_once * (1 + 16 / (neighbours * vector * item) + 0.2 / steps + at_once * vector / 800)
+        )
+        guess *= 1.5 if self.reread and not self.keeps(knobs) else 1
+        return {
+            "threads": threads,
+            "blocks": blocks,
+            "steps": steps,
+            "guess": guess + 2 + 2 * (knobs["parts"] > 1),
+        }
+
+    def apply(self, schedule: Schedule, knobs: Knobs) -> None:
+        if knobs["parts"] == 1:
+            self.spread(schedule, knobs, [schedule[member.name] for member in self.group.inside])
+            return
+        stage = schedule[self.main.name]
+        span = self.steps(knobs) * knobs["lanes"] * (1 if self.across else knobs["vector"])
+        part = cut(stage, gather(stage, stage.reduce_axis), "part", rest=span)["part"]
+        partial = schedule[schedule.rfactor(stage, part, factor_axis=0 if self.across else -1)]
+        alone = Member(partial.name, partial.formula, {axis: axis for axis in partial.formula.axes})
+        RowRule(replace(self.group, root=alone, inside=())).spread(schedule, {**knobs, "parts": 1}, [])
+        finish_parts(schedule, self.group)
+
+    def spread(self, schedule: Schedule, knobs: Knobs, inside: list[Stage]) -> None:
+        root, vector = schedule[self.group.root.name], knobs["vector"]
+        lane_unit, row_unit = (
+            ("threadIdx.y", "threadIdx.x") if self.across else ("threadIdx.x", "threadIdx.y")
+        )
+        rows = [root.leaf(axis) for axis in self.rows if axis is not self.across]
+        element = None
+        if self.across:
+            digits = cut(root, self.across, "outer", vector=vector)
+            rows, element = [*rows, digits["outer"]], digits.get("vector")
+        columns = [root.leaf(axis) for axis in self.columns(self.group.root)]
+        arrange(root, [*rows, *columns, element])
+        self.share_row(root, columns, knobs, lane_unit, element)
+        if not rows:
+            return
+        digits = cut(root, gather(root, rows, "row"), "block", thread=knobs["rows"])
+        root.bind(digits["block"], "blockIdx.x")
+        host = digits.get("thread", digits["block"])
+        if "thread" in digits:
+            root.bind(host, row_unit)
+        for stage, member in zip(inside, self.group.inside, strict=True):
+            stage.compute_at(root, host)
+            own = next(
+                (stage.leaf(a) for a, theirs in member.to_root.items() if element and theirs is self.across),
+                None,
+            )
+            arrange(stage, [*stage.reduce_axis, own])
+            self.share_row(stage, stage.reduce_axis, knobs, lane_unit, own)
+        for name in self.reread if self.keeps(knobs) else ():
+            if readers := _exclusive_readers(schedule, schedule.tensor(name), [*inside, root]):
+                schedule[schedule.cache_read(name, "local", readers)].compute_at(root, host)
+
+    def share_row(
+        self, stage: Stage, columns: Sequence[Loop], knobs: Knobs, unit: str, element: Loop | None
+    ) -> None:
+        if columns:
+            width, unroll = 1 if self.across else knobs["vector"], knobs["unroll"]
+            digits = cut(
+                stage, gather(stage, columns), "step", unrolled=unroll, lane=knobs["lanes"], vector=width
+            )
+            for loop in pick(digits, "lane"):
+                stage.bind(loop, unit)
+            for loop in pick(digits, "unrolled"):
+                stage.unroll(loop)
+            element = digits.get("vector", element)
+        if element:
+            stage.vectorize(element)
+
+
+def finish_parts(schedule: Schedule, group: Group) -> None:
+    """Schedules what is left after `rfactor`, a short reduction over the parts, as the guess likes best."""
+    formulas = schedule.expanded()
+
+    def refreshed(member: Member) -> Member:
+        return replace(member, formula=formulas[schedule[member.name]])
+
+    options = replace(group.options, disable=(*group.options.disable, "split"))
+    rule = RowRule(
+        replace(
+            group, root=refreshed(group.root), inside=tuple(map(refreshed, group.inside)), options=options
+        )
+    )
+    rule.apply(schedule, rule.best_guesses(1)[0])
+
+
+def _exclusive_readers(schedule: Schedule, tensor: Tensor, members: list[Stage]) -> list[Stage]:
+    """The readers of `tensor` that are members, or are inlined into members alone."""
+
+    def is_inside(stage: Stage) -> bool:
+        return stage in members or (stage.inlined and all(map(is_inside, schedule.readers(stage.tensor))))
+
+    return [stage for stage in schedule.readers(tensor) if is_inside(stage)]

@@ -1,0 +1,165 @@
+"""A rule schedules one group of stages. It offers knobs, and turns their values into primitives."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nautilus.auto.options import Options
+from nautilus.ir.index import Var
+from nautilus.schedule import Schedule, Stage
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.loops import Loop
+from nautilus.schedule.stage import LoopRef
+from nautilus.target import Target
+
+Choice = int | str | bool
+Knobs = Mapping[str, Any]
+_MOST_LISTED = 4000  # combinations; a larger space is only sampled
+_MOST_DRAWS = 200_000
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    formula: Formula  # with inlined stages written out
+    to_root: Mapping[Var, Var]  # its axes, as the axes of the group's root
+
+
+@dataclass(frozen=True)
+class Group:
+    """A stage that is stored, and the reductions that are computed inside its launch."""
+
+    root: Member
+    inside: tuple[Member, ...]
+    names: Mapping[object, str]  # of tensors
+    target: Target
+    options: Options
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        return (*self.inside, self.root)
+
+    @property
+    def reductions(self) -> list[Member]:
+        return [member for member in self.members if member.formula.combiner]
+
+    @property
+    def may_reorder(self) -> bool:
+        return not (self.options.strict and any(member.formula.rounds_by_order for member in self.members))
+
+
+class Rule(ABC):
+    def __init__(self, group: Group) -> None:
+        self.group, self.target, self.options = group, group.target, group.options
+        self.knobs: dict[str, tuple[Choice, ...]] = {}
+
+    @abstractmethod
+    def accepts(self, knobs: Knobs) -> bool:
+        """Whether the values fit together and fit the GPU, as far as arithmetic on them can tell."""
+
+    @abstractmethod
+    def features(self, knobs: Knobs) -> dict[str, float]:
+        """Derived numbers for the optimizer. `guess`, in rough microseconds, says where to start looking."""
+
+    @abstractmethod
+    def apply(self, schedule: Schedule, knobs: Knobs) -> None: ...
+
+    def sample(self, count: int, draws: random.Random) -> list[Knobs]:
+        choices = self.knobs.values()
+        candidates: Iterable[tuple[Choice, ...]]
+        if math.prod(map(len, choices)) <= _MOST_LISTED:
+            listed = list(itertools.product(*choices))
+            candidates = draws.sample(listed, len(listed))
+        else:
+            candidates = (tuple(map(draws.choice, choices)) for _ in range(_MOST_DRAWS))
+        found: dict[tuple[Choice, ...], Knobs] = {}
+        for values in candidates:
+            if self.accepts(knobs := dict(zip(self.knobs, values, strict=True))):
+                found[values] = knobs
+                if len(found) >= count:
+                    break
+        return list(found.values())
+
+    def neighbours(self, knobs: Knobs) -> list[Knobs]:
+        """One knob moved a notch; or where that alone is refused, another with it."""
+        found: dict[tuple[Choice, ...], Knobs] = {}
+        for name, moved in self._moves(knobs):
+            mended = (near for other, near in self._moves(moved) if other != name and self.accepts(near))
+            for near in [moved] if self.accepts(moved) else mended:
+                found[tuple(near.values())] = near
+        return list(found.values())
+
+    def _moves(self, knobs: Knobs) -> Iterator[tuple[str, Knobs]]:
+        for name, choices in self.knobs.items():
+            at = choices.index(knobs[name])
+            for number, choice in enumerate(choices):
+                if abs(number - at) == 1 or (isinstance(choice, str) and number != at):
+                    yield name, {**knobs, name: choice}
+
+    def best_guesses(self, count: int) -> list[Knobs]:
+        """Walks downhill on the guess from random points. Where walks end comes first, then where they passed."""
+        guesses: dict[tuple[Choice, ...], float] = {}
+
+        def guess(knobs: Knobs) -> float:
+            if (key := tuple(knobs.values())) not in guesses:
+                guesses[key] = self.features(knobs)["guess"]
+            return guesses[key]
+
+        ends: dict[tuple[Choice, ...], None] = {}
+        for knobs in sorted(self.sample(4 * count + 16, random.Random(0)), key=guess)[: count // 2 + 2]:
+            while guess(near := min(self.neighbours(knobs), key=guess, default=knobs)) < guess(knobs):
+                knobs = near
+            ends[tuple(knobs.values())] = None
+        ranked = sorted(guesses, key=lambda key: (key not in ends, guesses[key]))
+        return [dict(zip(self.knobs, key, strict=True)) for key in ranked[:count]]
+
+
+def powers_of_two(least: int, most: int, covering: int | None = None) -> tuple[int, ...]:
+    """From `least` to `most`, and no further than the first that reaches `covering`."""
+    values = [least]
+    while values[-1] < min(most, covering or most):
+        values.append(values[-1] * 2)
+    return tuple(values)
+
+
+def ceil_div(whole: int, part: int) -> int:
+    return -(-whole // part)
+
+
+def gather(stage: Stage, loops: Sequence[LoopRef], name: str = "") -> Loop:
+    """One loop for several, which are first made neighbours."""
+    wanted = [stage.leaf(loop) for loop in loops]
+    if len(wanted) == 1:
+        return wanted[0]
+    leaves = stage.tree.leaves
+    first = min(map(leaves.index, wanted))
+    arrange(stage, [*leaves[:first], *wanted, *(loop for loop in leaves[first:] if loop not in wanted)])
+    return stage.fuse(*wanted, name=name) if name else stage.fuse(*wanted)
+
+
+def arrange(stage: Stage, loops: Iterable[LoopRef | None]) -> None:
+    """`reorder`, unless the loops stand in that order already."""
+    wanted = [stage.leaf(loop) for loop in loops if loop is not None]
+    if wanted != [loop for loop in stage.tree.leaves if loop in wanted]:
+        stage.reorder(*wanted)
+
+
+def cut(stage: Stage, loop: LoopRef, outer: str, **inner: int) -> dict[str, Loop]:
+    """Splits a loop into named digits, given the extents of all but the first. Extents of 1 are left out."""
+    rest = stage.leaf(loop)
+    stem, digits = rest.name, {}
+    wanted = [(role, extent) for role, extent in inner.items() if extent > 1]
+    for number, (role, extent) in reversed(list(enumerate(wanted))):
+        remainder = f"{stem}_{outer}" if number == 0 else f"{stem}_above_{role}"
+        rest, digits[role] = stage.split(rest, factor=extent, names=[remainder, f"{stem}_{role}"])
+    return {outer: rest, **dict(reversed(digits.items()))}
+
+
+def pick(digits: Mapping[str, Loop], *roles: str) -> list[Loop]:
+    return [digits[role] for role in roles if role in digits]

@@ -1,0 +1,153 @@
+"""The search space of a program: its rules' knobs side by side, and the way from their values to a schedule."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sequence
+
+from nautilus.analysis import estimate
+from nautilus.auto.fusion import rules_for, simplify
+from nautilus.auto.options import Options
+from nautilus.auto.rule import Choice, Knobs, Rule
+from nautilus.errors import ArgumentError, LimitError, ScheduleError
+from nautilus.ir.tensor import Tensor, in_order
+from nautilus.lower import lower
+from nautilus.schedule import Schedule
+from nautilus.target import Target, cuda
+
+Point = dict[str, Choice]
+_STARTS = 32
+_WEIGHED_FOR_DEFAULT = 8
+
+
+class Space:
+    """A point gives a value to each knob that has a choice. With several launches, names start with a stage."""
+
+    def __init__(
+        self, outputs: Tensor | Iterable[Tensor], target: Target, options: Options | None = None
+    ) -> None:
+        self.target, self.options = target, options or Options()
+        start = Schedule(outputs)
+        simplify(start, self.options)
+        self.outputs, self._first_steps = start.outputs, start.trace
+        self.rules = list(rules_for(start, target, self.options))[::-1]
+        self.knobs = {
+            self._name(rule, name): choices
+            for rule in self.rules
+            for name, choices in rule.knobs.items()
+            if len(choices) > 1
+        }
+
+    def schedule(self, point: Knobs) -> Schedule:
+        for name, choices in self.knobs.items():
+            if point.get(name) not in choices:
+                listed = ", ".join(map(str, choices))
+                raise ScheduleError(f"The knob {name} takes {listed}, not {point.get(name)}.")
+        if not self.accepts(point):
+            cause = "These knob values do not fit together, or do not fit the GPU."
+            raise ScheduleError(cause, "Tiles must hold whole warps, within the registers and shared memory.")
+        schedule = Schedule(self.outputs)
+        schedule.strict = self.options.strict
+        for step in self._first_steps:
+            schedule.apply(step)
+        for rule in self.rules:
+            rule.apply(schedule, self._own(rule, point))
+        return schedule
+
+    def accepts(self, point: Knobs) -> bool:
+        return all(rule.accepts(self._own(rule, point)) for rule in self.rules)
+
+    def features(self, point: Knobs) -> dict[str, float]:
+        features = [(rule, rule.features(self._own(rule, point))) for rule in self.rules]
+        named = {self._name(rule, name): value for rule, own in features for name, value in own.items()}
+        return named | {"guess": sum(own["guess"] for _, own in features)}
+
+    def sample(self, count: int, seed: int = 0) -> list[Point]:
+        """Distinct points that the rules accept; fewer than `count` if there are no more."""
+        draws = random.Random(seed)
+        samples = [rule.sample(count, draws) for rule in self.rules]
+        points = list(self._side_by_side(samples))
+        for _ in range(20 * count if len(self.rules) > 1 and len(points) < count else 0):
+            if len(points) < count and (point := self._join(map(draws.choice, samples))) not in points:
+                points.append(point)
+        return points[:count]
+
+    def neighbours(self, point: Knobs) -> list[Point]:
+        known = {name: point[name] for name in self.knobs}
+        moves = ((rule, near) for rule in self.rules for near in rule.neighbours(self._own(rule, point)))
+        return [known | self._point(rule, near) for rule, near in moves]
+
+    def starts(self) -> list[Point]:
+        """Where the rules' rough guesses are best, the very best first."""
+        return list(self._side_by_side([rule.best_guesses(_STARTS) for rule in self.rules]))
+
+    def default(self) -> Point:
+        """The start that the cost model likes best."""
+        weighed = list(itertools.islice(self._lowering(self.starts()), _WEIGHED_FOR_DEFAULT))
+        return min(weighed, key=lambda pair: pair[1])[0] if weighed else self.starts()[0]
+
+    def _lowering(self, points: Iterable[Point]) -> Iterator[tuple[Point, float]]:
+        """The points that lower, with their estimated times."""
+        args = [tensor for tensor in in_order(self.outputs) if tensor.body is None] + list(self.outputs)
+        for point in points:
+            try:
+                yield (
+                    point,
+                    estimate(lower(self.schedule(point), args, self.target).module, self.target).time_us,
+                )
+            except (LimitError, ScheduleError):
+                continue
+
+    def _side_by_side(self, lists: Sequence[Sequence[Knobs]]) -> Iterator[Point]:
+        for number in range(max(map(len, lists), default=1)):
+            yield self._join(own[number % len(own)] for own in lists)
+
+    def _join(self, parts: Iterable[Knobs]) -> Point:
+        named = (self._point(rule, knobs) for rule, knobs in zip(self.rules, parts, strict=True))
+        return {name: value for point in named for name, value in point.items()}
+
+    def _point(self, rule: Rule, knobs: Knobs) -> Point:
+        return {self._name(rule, name): value for name, value in knobs.items() if len(rule.knobs[name]) > 1}
+
+    def _own(self, rule: Rule, point: Knobs) -> Knobs:
+        return {name: point.get(self._name(rule, name), choices[0]) for name, choices in rule.knobs.items()}
+
+    def _name(self, rule: Rule, knob: str) -> str:
+        return f"{rule.group.root.name}.{knob}" if len(self.rules) > 1 else knob
+
+
+def default_schedule(
+    outputs: Tensor | Iterable[Tensor],
+    target: Target | None = None,
+    *,
+    tf32: bool = False,
+    strict: bool = False,
+    disable: Iterable[str] = (),
+) -> Schedule:
+    """A good schedule at once, with no measuring."""
+    space = Space(outputs, target or cuda(), Options(tf32, strict, disable))
+    return space.schedule(space.default())
+
+
+def sample_schedules(
+    outputs: Tensor | Iterable[Tensor],
+    target: Target | None = None,
+    count: int = 8,
+    seed: int = 0,
+    *,
+    tf32: bool = False,
+    strict: bool = False,
+    disable: Iterable[str] = (),
+) -> list[Schedule]:
+    """Distinct legal schedules from the search space; fewer than `count` if it has no more."""
+    if not isinstance(count, int) or count < 0:
+        raise ArgumentError(f"count must be a whole number, at least 0, not {count!r}.")
+    space = Space(outputs, target or cuda(), Options(tf32, strict, disable))
+    found: dict[str, Schedule] = {}
+    for point, _ in space._lowering(space.sample(2 * count + 4, seed)) if count else ():
+        schedule = space.schedule(point)
+        found.setdefault(schedule.to_python(), schedule)
+        if len(found) == count:
+            break
+    return list(found.values())

@@ -1,0 +1,79 @@
+"""What the rules see of a formula: which operands use which axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import Load
+from nautilus.ir.index import Var
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule.formula import Formula
+
+_LEAST_REUSE = 4  # below this, tiles in shared memory save too little
+
+
+def size(axes: Iterable[Var]) -> int:
+    return math.prod(max(axis.extent, 1) for axis in axes)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A reduction in which one operand ignores `columns` and another `rows`, whatever its operators."""
+
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]  # the last axis is among these if it can be
+    depth: tuple[Var, ...]
+
+    @staticmethod
+    def of(formula: Formula) -> Contraction | None:
+        operands = [load for load in expr.loads(formula.term) if load.vars & set(formula.reduce_axes)]
+        groups: dict[frozenset[Load], tuple[Var, ...]] = {}
+        for axis in formula.axes:
+            if users := frozenset(load for load in operands if axis in load.vars):
+                groups[users] = (*groups.get(users, ()), axis)
+        pairs = [(groups[one], groups[other]) for one in groups for other in groups if not one & other]
+        if not pairs or size(formula.reduce_axes) < _LEAST_REUSE or formula.where is expr.FALSE:
+            return None
+        rows, columns = max(
+            pairs, key=lambda pair: (size(pair[0] + pair[1]), formula.axes.index(pair[1][-1]))
+        )
+        if min(size(rows), size(columns)) < _LEAST_REUSE:
+            return None
+        batch = tuple(axis for axis in formula.axes if axis not in rows + columns)
+        return Contraction(batch, rows, columns, formula.reduce_axes)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return size(self.rows), size(self.columns), size(self.depth)
+
+
+def largest_read(*roots: Expr) -> Load | None:
+    return max(
+        expr.loads(*roots), key=lambda load: size(load.vars) * dtypes.size_of(load.dtype), default=None
+    )
+
+
+def contiguous_axis(read: Load | None) -> Var | None:
+    """The axis along which a read walks through memory."""
+    last = next((at for at in reversed(read.indices) if at.terms), None) if read else None
+    return max(last.vars, key=lambda axis: (axis.extent, axis.serial), default=None) if last else None
+
+
+def row_is_aligned(read: Load, elements: int) -> bool:
+    return isinstance(read.source, Tensor) and read.source.shape[-1] % elements == 0
+
+
+def axis_map(read: Load, formula: Formula) -> dict[Var, Var] | None:
+    """For each axis of the formula, the reader's axis that subscripts it; None unless they pair off."""
+    pairs = {axis: at.atom for axis, at in zip(formula.axes, read.indices, strict=True) if axis.extent != 1}
+    matched = {axis: at for axis, at in pairs.items() if isinstance(at, Var) and at.extent == axis.extent}
+    return matched if len(set(matched.values())) == len(pairs) else None
+
+
+def mapped(axes: Iterable[Var], mapping: Mapping[Var, Var]) -> tuple[Var, ...]:
+    return tuple(mapping[axis] for axis in axes if axis in mapping)

@@ -1,0 +1,139 @@
+"""Takes a reduction's term apart by which axes each part uses."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import TRUE, Load, Op, all_of, at_most, less, op
+from nautilus.ir.index import Computed, Index, Var, index
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule.formula import Formula
+
+
+@dataclass(frozen=True)
+class Product:
+    factors: tuple[Expr, ...]
+    divisors: tuple[Expr, ...] = ()
+
+    @staticmethod
+    def of(term: Expr) -> Product:
+        match term:
+            case Op("mul", (left, right)):
+                first, second = Product.of(left), Product.of(right)
+                return Product(first.factors + second.factors, first.divisors + second.divisors)
+            case Op("div", (left, right)):
+                first = Product.of(left)
+                return Product(first.factors, (*first.divisors, right))
+        return Product((term,))
+
+    def split(self, axes: Collection[Var]) -> tuple[Product, Product]:
+        """The parts that use one of `axes`, and the rest."""
+
+        def keep(parts: Iterable[Expr], wanted: bool) -> tuple[Expr, ...]:
+            return tuple(part for part in parts if part.vars.isdisjoint(axes) != wanted)
+
+        using, rest = (Product(keep(self.factors, side), keep(self.divisors, side)) for side in (True, False))
+        return using, rest
+
+    def __bool__(self) -> bool:
+        return bool(self.factors or self.divisors)
+
+    def value(self, start: Expr | None = None) -> Expr:
+        """The product, after `start` if that is given."""
+        factors = (
+            (start, *self.factors) if start else self.factors or (expr.const(1, self.divisors[0].dtype),)
+        )
+        total = functools.reduce(functools.partial(op, "mul"), factors)
+        return functools.reduce(functools.partial(op, "div"), self.divisors, total)
+
+
+def bounds_on(axis: Var, condition: Expr) -> tuple[list[Index], list[Index], list[Expr]]:
+    """The inclusive lower and upper bounds that `condition` and its range put on `axis`, and what else it says."""
+    lower, upper, rest = [index(axis.lo)], [index(axis.hi)], []
+    for part in expr.conjuncts(condition):
+        slack = expr.slack(part)
+        if slack is not None and axis not in (slack - axis).vars:
+            lower.append(axis - slack)
+        elif slack is not None and axis not in (slack + axis).vars:
+            upper.append(slack + axis)
+        else:
+            rest.append(part)
+    return lower, upper, rest
+
+
+def has_terms(formula: Formula) -> Expr | None:
+    """The condition under which the reduction takes at least one term; None if it cannot be put simply."""
+    condition = formula.where
+    for axis in formula.reduce_axes:
+        lower, upper, rest = bounds_on(axis, condition)
+        if any(axis in part.vars for part in rest):
+            return None
+        condition = all_of([*rest, *itertools.starmap(at_most, itertools.product(lower, upper))])
+    return condition
+
+
+def operands_within(formula: Formula, axes: Collection[Var]) -> list[Expr]:
+    """The largest parts of the term that use only `axes`, read memory, and change along the reduction."""
+    found: dict[Expr, None] = {}
+    seen: set[tuple[Expr, bool]] = set()
+
+    def visit(node: Expr, guarded: bool) -> None:
+        if (node, guarded) in seen or node.vars.isdisjoint(formula.reduce_axes) or isinstance(node, Index):
+            return
+        seen.add((node, guarded))
+        if node.vars <= set(axes) and expr.loads(node) and not (guarded and _has_computed_subscript(node)):
+            found[narrowed(node)] = None
+        else:
+            for child, condition in expr.guarded_children(node):
+                visit(child, guarded or condition is not TRUE)
+
+    visit(formula.term, formula.where is not TRUE)
+    return list(found)
+
+
+def narrowed(value: Expr) -> Expr:
+    """Without the cast that only widens it for arithmetic."""
+    match value:
+        case Op("cast", (inner,)) if dtypes.arithmetic_type(inner.dtype) == value.dtype:
+            return inner
+    return value
+
+
+def axes_in_memory_order(operand: Expr, axes: Iterable[Var]) -> tuple[Var, ...]:
+    """The operand's axes, ordered as in the subscripts of its largest read."""
+    largest = max(expr.loads(operand), key=lambda load: len(load.vars))
+
+    def position(axis: Var) -> tuple[int, int]:
+        dimension = max((number for number, at in enumerate(largest.indices) if axis in at.vars), default=-1)
+        return dimension, axis.extent
+
+    return tuple(sorted((axis for axis in axes if axis in operand.vars), key=position))
+
+
+def in_bounds_everywhere(operand: Expr) -> Expr:
+    """With a guard on each load that could leave its tensor, once it is out from under the term's guards."""
+
+    def guard(node: Expr) -> Expr | None:
+        if not (isinstance(node, Load) and isinstance(node.source, Tensor)):
+            return None
+        pairs = zip(node.indices, node.source.shape, strict=True)
+        inside = all_of(bound for at, extent in pairs for bound in (at_most(0, at), less(at, extent)))
+        return op("where", inside, node, expr.const(0, node.dtype))
+
+    return expr.rewrite(operand, guard)
+
+
+def is_guarded(operand: Expr, formula: Formula) -> bool:
+    own = set(expr.guarded_loads(operand))
+    reads = (pair for pair in expr.guarded_loads(formula.term) if pair[0] in dict(own))
+    return formula.where is not TRUE or not own.issuperset(reads)
+
+
+def _has_computed_subscript(root: Expr) -> bool:
+    indices = (node for node in expr.walk(root) if isinstance(node, Index))
+    return any(isinstance(atom, Computed) for subscript in indices for atom in subscript.atoms())
