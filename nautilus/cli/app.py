@@ -1,0 +1,85 @@
+"""`nautilusc app`: serves the studio."""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nautilus.cli.output import complain
+from nautilus.errors import ArgumentError
+
+_PACKAGE = Path(__file__).parents[1]
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+_USUAL_PORTS = range(8501, 8600)
+
+
+def app(
+    port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, metavar="P", help="By default the first free one from 8501."),
+    ] = None,
+    host: Annotated[
+        str, typer.Option(metavar="H", help="The address to listen on. 0.0.0.0 lets other machines in.")
+    ] = "127.0.0.1",
+    browser: Annotated[bool, typer.Option(help="Open the page, where there is a browser.")] = True,
+) -> None:
+    """Open the studio in the browser."""
+    command = server_command(host, _free_port(host, port), browser)
+    if not _is_loopback(host):
+        complain(f"warning: Whoever can reach {host} can use the studio and its runs. It has no login.")
+    os.execv(command[0], command)  # so that no server outlives this process
+
+
+def server_command(host: str, port: int, browser: bool) -> list[str]:
+    bundle = _PACKAGE / "_bundle"
+    script = (bundle if bundle.is_dir() else _PACKAGE.parent) / "app" / "main.py"
+    settings = [
+        ("server.address", host),
+        ("server.port", port),
+        ("server.headless", not (browser and _has_screen())),
+        ("server.showEmailPrompt", False),
+        ("server.fileWatcherType", "none"),
+        ("browser.gatherUsageStats", False),
+        ("browser.serverAddress", "localhost" if host in ("0.0.0.0", "::") else host),
+        ("client.toolbarMode", "viewer"),
+    ]
+    if _is_loopback(host):  # or a web page could reach the studio through a name that it points here
+        settings += [("server.allowedHosts", name) for name in dict.fromkeys([*_LOOPBACK_NAMES, host])]
+    flags = [f"--{name}={str(value).lower()}" for name, value in settings]
+    return [sys.executable, "-m", "streamlit", "run", str(script), *flags]
+
+
+def _has_screen() -> bool:
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _free_port(host: str, wanted: int | None) -> int:
+    if not host.strip():  # which would mean every interface
+        raise ArgumentError("--host is empty.", "Name an address, such as 127.0.0.1.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    reason = ""
+    for port in _USUAL_PORTS if wanted is None else [wanted]:
+        try:
+            with socket.create_server((host, port), family=family):
+                return port
+        except (OSError, TypeError) as error:
+            reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+            if getattr(error, "errno", None) != errno.EADDRINUSE:
+                break
+    raise ArgumentError(
+        f"Cannot listen on {host}, port {port}: {reason}.", "Choose another --port or --host."
+    )

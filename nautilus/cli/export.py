@@ -1,0 +1,47 @@
+"""`nautilusc export`: the standalone file."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nautilus.cli import subject
+from nautilus.cli.output import say, say_json, write_file
+from nautilus.errors import ArgumentError
+
+
+def export(
+    file: subject.File,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.cu", help="The file to write.")],
+    name: Annotated[
+        str | None, typer.Option(help="The functions' prefix. By default the file's name.")
+    ] = None,
+    schedule: subject.ScheduleFile = None,
+    size: subject.Sizes = None,
+    target: subject.TargetName = None,
+    tf32: subject.Tf32 = False,
+    strict: subject.Strict = False,
+    disable: subject.Disable = None,
+    as_json: subject.Json = False,
+) -> None:
+    """Write the kernel as one CUDA file, with the best stored schedule or else the default one."""
+    from nautilus.kernel import build
+
+    for source in filter(None, (file, schedule)):
+        with contextlib.suppress(OSError):
+            if output.samefile(source):
+                raise ArgumentError(f"The kernel would overwrite {source}.", "Name another file after -o.")
+    given = subject.load_subject(file, size, target, tf32, strict, disable)
+    chosen = given.choose_schedule(schedule)
+    kernel = build(chosen.schedule, given.program.args, given.target, name or given.kernel_name)
+    run = chosen.run
+    text = kernel.standalone(output.name, run and f"{run.best_us:,.1f} us, {run.timing_label}.")
+    write_file(output, text.encode(), replace=True)
+    if as_json:
+        timing = {"best_us": run and run.best_us, "timing": run and run.timing}
+        say_json(chosen.to_json() | timing | {"output": str(output), "name": kernel.name})
+    else:
+        say(f"Wrote {output} for the {given.target.title}, with {chosen.description}.")

@@ -1,0 +1,101 @@
+"""Printing and writing. Whatever is printed is plain text: never markup, and never a terminal's commands."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nautilus.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
+_UNLIMITED_WIDTH = 10_000
+
+
+def console(stderr: bool = False) -> Console:
+    from rich.console import Console
+
+    result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not result.is_terminal:  # a file or a pipe gets whole lines
+        result.width = _UNLIMITED_WIDTH
+    return result
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text)
+
+
+def say(text: str = "", style: str = "") -> None:
+    console().print(printable(text), style=style, soft_wrap=True)
+
+
+def complain(text: str) -> None:
+    console(stderr=True).print(printable(text), style="red", soft_wrap=True)
+
+
+def say_json(value: object) -> None:
+    print(json.dumps(value))
+
+
+def say_code(text: str, language: str) -> None:
+    output = console()
+    if output.is_terminal:
+        from rich.syntax import Syntax
+
+        highlighted = Syntax("", language, theme="ansi_dark").highlight(printable(text))
+        highlighted.rstrip()
+        output.print(highlighted, soft_wrap=True)
+    else:
+        print(printable(text.rstrip("\n")))
+
+
+def say_section(heading: str, text: str, language: str = "python") -> None:
+    say(f"\n{heading}", "bold")
+    say_code(text, language)
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.table import Column, Table
+
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    console().print(table)
+
+
+def write_file(path: Path, content: bytes, replace: bool) -> None:
+    """Leaves the file whole or as it was."""
+    try:
+        if path.is_dir():
+            raise ArgumentError(f"{path} is a folder.", "Name a file.")
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must stay what it is
+            path.write_bytes(content)
+            return
+        if path.exists() and not replace:
+            raise ArgumentError(f"{path} exists.", "Name another file, or add --force to replace it.")
+        destination = path.resolve()
+        draft = destination.with_name(f".nautilus-{os.getpid()}.tmp")
+        try:
+            draft.write_bytes(content)
+            draft.replace(destination)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def read_file(path: Path, most_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_bytes + 1)
+    except OSError as error:
+        raise ArgumentError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(content) > most_bytes:
+        raise ArgumentError(f"{path} is larger than the limit of {most_bytes:,} bytes.")
+    return content

@@ -1,0 +1,27 @@
+"""Tuning runs: their store, their workers, and the auto-scheduler's Python interface.
+
+    store = Store()
+    run = start(store, pose(program, target), Plan(trials=256))  # in the background
+    store.run(run.id), store.trials(run.id, after=0)             # cheap enough to poll
+    replay(run.problem, store.trace(run.id, number))             # any trial's schedule
+
+`runner` drives a run. It takes candidates from `proposer` and gives them to a `crew`, whose workers come
+from a `site` and do the work of `workshop` (lower, estimate, compile) and `bench` (check, time).
+"""
+
+from nautilus.tuning.control import create, detach, reopen, resume, start, stop, try_schedule
+from nautilus.tuning.files import dump_run, load_run, read_run, trials_csv
+from nautilus.tuning.problem import options_of, pose, program_of, replay, target_of
+from nautilus.tuning.recall import Stored, best_stored
+from nautilus.tuning.records import Finalist, LaunchUse, Plan, Problem, Run, Trial, without_numbers
+from nautilus.tuning.runner import execute
+from nautilus.tuning.scheduler import AutoScheduler, Log, Task
+from nautilus.tuning.site import LocalSite, Site
+from nautilus.tuning.store import Store
+
+__all__ = [
+    "AutoScheduler", "Finalist", "LaunchUse", "LocalSite", "Log", "Plan", "Problem", "Run", "Site", "Store",
+    "Stored", "Task", "Trial", "best_stored", "create", "detach", "dump_run", "execute", "load_run",
+    "options_of", "pose", "program_of", "read_run", "reopen", "replay", "resume", "start", "stop",
+    "target_of", "trials_csv", "try_schedule", "without_numbers",
+]  # fmt: skip

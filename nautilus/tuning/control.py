@@ -1,0 +1,108 @@
+"""Creates, resumes and stops runs, and hands them to workers that outlive their caller."""
+
+from __future__ import annotations
+
+import subprocess
+import threading
+import time
+from contextlib import closing
+from dataclasses import replace
+
+from nautilus.errors import ArgumentError, DeviceError, StoreError
+from nautilus.tuning.children import Crashed, Overran, start_module
+from nautilus.tuning.crew import Crew, Limits
+from nautilus.tuning.problem import target_of
+from nautilus.tuning.records import Plan, Problem, Run, Trace, Trial
+from nautilus.tuning.site import LocalSite, Site
+from nautilus.tuning.store import Store
+from nautilus.tuning.workshop import Draft
+
+
+def create(store: Store, problem: Problem, plan: Plan, site: Site | None = None) -> Run:
+    """A queued run, to be given to `execute` or `detach` at once. It is measured if the target is here."""
+    target = target_of(problem)
+    if target.platform != "cuda":
+        raise ArgumentError(
+            f"Nautilus does not tune for {target.name}.", "Export its default schedule instead."
+        )
+    return store.create(problem, plan, (site or LocalSite()).gpu(target))
+
+
+def reopen(
+    store: Store,
+    run_id: int,
+    trials: int | None = None,
+    time_limit: float | None = None,
+    site: Site | None = None,
+) -> Run:
+    """Queues a run again, likewise. A budget given here is the new total; one that is spent and not given
+    anew is lifted if it is the time, and refused if it is the trials."""
+    run = store.run(run_id)
+    if run.gpu is not None and run.gpu != (site or LocalSite()).gpu(target_of(run.problem)):
+        raise DeviceError(
+            f"Run {run_id} was measured on {run.gpu}, which cannot be used here.",
+            "Times from different GPUs are never mixed. Start a new run instead.",
+        )
+    if time_limit is None and run.plan.time_limit is not None and run.seconds < run.plan.time_limit:
+        time_limit = run.plan.time_limit
+    plan = replace(run.plan, trials=run.plan.trials if trials is None else trials, time_limit=time_limit)
+    # A run that ended between its last trial and its final has work left, even with no trials left.
+    if plan.trials < run.trials + (run.status in ("finished", "failed")):
+        raise ArgumentError(
+            f"Run {run_id} already has {run.trials} trials.", "Give a larger number of trials."
+        )
+    if plan.time_limit is not None and plan.time_limit <= run.seconds:
+        raise ArgumentError(
+            f"Run {run_id} has already taken {run.seconds:.1f} s.", "Give a larger time limit."
+        )
+    return store.requeue(run_id, plan)
+
+
+def try_schedule(problem: Problem, trace: Trace, site: Site | None = None) -> tuple[Trial, str | None]:
+    """One trial outside any run, and the GPU on which it was checked and timed, if there is one."""
+    site = site or LocalSite()
+    gpu, turn = site.gpu(target_of(problem)), site.gpu_turn()
+    while gpu is not None and not turn.acquire(seconds=0.2):
+        pass
+    try:
+        with closing(Crew(problem, site, gpu is not None, 1, Limits())) as crew:
+            return crew.attempt(Draft({}, trace), "hand-written", None).result().trial, gpu
+    except (Crashed, Overran) as error:
+        raise DeviceError(
+            f"The GPU could not be made ready. {error}", "`nautilusc doctor` may say why."
+        ) from error
+    finally:
+        turn.release()
+
+
+def detach(store: Store, run: Run) -> Run:
+    """Starts a worker for a queued run, and returns at once."""
+    log = store.log_path(run.id)
+    try:
+        log.parent.mkdir(exist_ok=True)
+        with log.open("ab") as errors:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": errors, "stderr": errors}
+            worker = start_module("nautilus.tuning.worker", str(store.home), str(run.id), **streams)
+    except OSError as error:
+        raise StoreError(f"No worker could be started for run {run.id}: {error}.") from error
+    threading.Thread(target=worker.wait, daemon=True).start()  # or a server would gather zombies
+    return run
+
+
+def start(store: Store, problem: Problem, plan: Plan) -> Run:
+    """A new run in the background."""
+    return detach(store, create(store, problem, plan))
+
+
+def resume(store: Store, run_id: int, trials: int | None = None, time_limit: float | None = None) -> Run:
+    """Goes on with a run in the background, and repeats none of its trials."""
+    return detach(store, reopen(store, run_id, trials, time_limit))
+
+
+def stop(store: Store, run_id: int, wait_seconds: float = 5) -> Run:
+    """Asks a run's worker, wherever it is, to stop. Returns when it has, or after `wait_seconds`."""
+    store.request_stop(run_id)
+    deadline = time.monotonic() + wait_seconds
+    while (run := store.run(run_id)).active and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return run

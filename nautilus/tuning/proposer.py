@@ -1,0 +1,125 @@
+"""Chooses the candidates of a run, from a space that is too large to list.
+
+Two searches of the same strategy hear of every trial. The scout holds a pool of points that grows by the
+neighbours of the best and by fresh samples, and nominates a shortlist from knobs and features alone. Only
+those are lowered and estimated. The chooser holds the legal ones, with the cost model's times as its prior.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from nautilus.auto import Space
+from nautilus.search import create_search, key_of
+from nautilus.tuning.records import Choice, Knobs, Plan, Trial
+from nautilus.tuning.workshop import Draft
+
+_SHORTLIST_FACTOR = 4  # nominees for each trial
+_LEADERS = 3  # trials whose neighbours join the pool
+_SAMPLES_A_ROUND = 32
+_FIRST_SAMPLES = 48
+_PATIENCE = 200  # nominees in a row that are illegal or repeats, before the space counts as spent
+
+
+class Proposer:
+    def __init__(self, space: Space, plan: Plan, assess: Callable[[list[Knobs]], list[Draft]]) -> None:
+        """`assess` gives a draft for each of the points that is legal."""
+        self._space, self._plan, self._assess = space, plan, assess
+        self._scout, self._chooser = (create_search(plan.strategy, plan.seed) for _ in range(2))
+        # The other strategies are yardsticks, so they get no help from the cost model or from earlier runs.
+        self._guided = plan.strategy == "bayesian"
+        self._drafts: dict[str, Draft] = {}
+        self._digests: set[str] = set()
+        self._timed: list[tuple[float, Knobs]] = []
+        self._expanded: set[str] = set()
+        self._samplings = 0
+
+    def begin(self, earlier: Sequence[Trial], hints: Iterable[Knobs]) -> list[Draft]:
+        """Takes up the run's earlier trials. Gives the drafts of `hints`, which did well on other shapes."""
+        for trial in earlier:
+            self._digests.add(trial.digest)
+            if trial.knobs and trial.knobs == self._adapted(trial.knobs):
+                self._add_to_pool([trial.knobs])
+                self._chooser.add([trial.knobs], [self._space.features(trial.knobs)], [trial.predicted_us])
+                self.tell(trial)
+        self._samplings = len(earlier)
+        if not self._guided:
+            return []
+        warm = self._admit([self._adapted(hint) for hint in hints])
+        for draft in warm:
+            self._chooser.withdraw(draft.knobs)
+        self._admit([*self._space.starts(), *self._sample(min(_FIRST_SAMPLES, self._plan.trials))])
+        return warm
+
+    def prepare(self) -> None:
+        self._chooser.prepare()
+
+    def propose(self, count: int) -> list[Draft]:
+        """Fewer than `count` where the space is spent."""
+        if self._timed or not self._guided:
+            self._scout_for(count)
+        fruitless = 0
+        while self._chooser.untried < count and fruitless < _PATIENCE:
+            nominated, admitted = self._scout_for(count)
+            fruitless = 0 if admitted else fruitless + (nominated or _PATIENCE // 4)
+        return [self._drafts.pop(key_of(knobs)) for knobs in self._chooser.ask(count)]
+
+    def tell(self, trial: Trial) -> None:
+        self._digests.add(trial.digest)
+        if trial.source != "hand-written":
+            self._scout.tell(trial.knobs, trial.time_us)
+            self._chooser.tell(trial.knobs, trial.time_us)
+            if trial.time_us is not None:
+                self._timed.append((trial.time_us, trial.knobs))
+
+    def _scout_for(self, count: int) -> tuple[int, int]:
+        """How many points it nominated, and how many of those were legal and new."""
+        wanted = count * (_SHORTLIST_FACTOR if self._guided else 1)
+        self._add_to_pool(self._sample(max(_SAMPLES_A_ROUND, wanted - self._scout.untried)))
+        if self._plan.strategy != "random":
+            for _, leader in sorted(self._timed, key=lambda timed: timed[0])[:_LEADERS]:
+                if key_of(leader) not in self._expanded:
+                    self._expanded.add(key_of(leader))
+                    self._add_to_pool(self._space.neighbours(leader))
+        nominees = [dict(nominee) for nominee in self._scout.ask(wanted)]
+        return len(nominees), len(self._admit(nominees))
+
+    def _sample(self, count: int) -> list[Knobs]:
+        self._samplings += 1
+        return self._space.sample(count, abs(self._plan.seed) * 1_000_003 + self._samplings)
+
+    def _add_to_pool(self, points: Iterable[Knobs]) -> None:
+        new = [point for point in points if point not in self._scout]
+        self._scout.add(new, map(self._space.features, new))
+
+    def _admit(self, points: list[Knobs]) -> list[Draft]:
+        """Hands the chooser those that are legal and whose code is new."""
+        distinct = {key_of(point): point for point in points if point not in self._chooser}
+        admitted = []
+        for draft in self._assess(list(distinct.values())):
+            if draft.digest not in self._digests:
+                self._digests.add(draft.digest)
+                self._drafts[key_of(draft.knobs)] = draft
+                admitted.append(draft)
+        knobs = [draft.knobs for draft in admitted]
+        self._add_to_pool(knobs)
+        self._chooser.add(knobs, map(self._space.features, knobs), [draft.predicted_us for draft in admitted])
+        for point in points:
+            if point in self._scout:
+                self._scout.withdraw(point)
+        return admitted
+
+    def _adapted(self, point: Knobs) -> Knobs:
+        """The nearest point that has only this space's knobs and choices."""
+        knobs = self._space.knobs
+        return {knob: _nearest(value, knobs[knob]) for knob, value in point.items() if knob in knobs}
+
+
+def _nearest(value: Choice, choices: Sequence[Choice]) -> Choice:
+    def distance(choice: Choice) -> float:
+        if isinstance(choice, str) or isinstance(value, str):
+            return 0 if choice == value else math.inf
+        return abs(math.log1p(abs(choice)) - math.log1p(abs(value)))
+
+    return value if value in choices else min(choices, key=distance)

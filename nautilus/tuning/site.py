@@ -1,0 +1,82 @@
+"""Where a run's work is done. A run asks its site for workers, and knows nothing else of machines."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+from platformdirs import user_cache_path
+
+from nautilus import runtime
+from nautilus.target import Target, cuda
+from nautilus.tuning.bench import Bench
+from nautilus.tuning.children import Children
+from nautilus.tuning.locks import Lock
+from nautilus.tuning.records import Problem
+from nautilus.tuning.store import APPLICATION
+from nautilus.tuning.workshop import Workshop
+
+
+class Workers(Protocol):
+    def call(self, method: str, *arguments: Any, seconds: float) -> Any:
+        """Waits for a free worker's answer. Raises its NautilusError, `Crashed`, `Overran` or `Closed`."""
+
+    def close(self) -> None:
+        """Ends the workers at once, from any thread."""
+
+
+class Turn(Protocol):
+    def acquire(self, seconds: float) -> bool: ...
+
+    def release(self) -> None: ...
+
+
+class Site(Protocol):
+    @property
+    def cores(self) -> int: ...
+
+    def gpu(self, target: Target) -> str | None:
+        """The model of the GPU on which kernels for `target` can be timed here, if there is one."""
+
+    def gpu_turn(self) -> Turn:
+        """Held by one run at a time."""
+
+    def workshops(self, problem: Problem, count: int, urgent: bool) -> Workers:
+        """Workers with the methods of `Workshop`. The run stands still while it waits for urgent ones."""
+
+    def bench(self, problem: Problem) -> Workers:
+        """One worker with the methods of `Bench`."""
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, 32)  # more candidates in flight than this, and the search no longer learns in time
+
+
+@dataclass(frozen=True)
+class LocalSite:
+    """Child processes on this machine."""
+
+    cores: int = field(default_factory=_usable_cores)
+    create_workshop: Callable[[Problem], Any] = Workshop
+    create_bench: Callable[[Problem], Any] = Bench
+
+    def gpu(self, target: Target) -> str | None:
+        name = runtime.gpu_name()
+        return name if name and target == cuda() and runtime.has_compiler() and find_spec("cupy") else None
+
+    def gpu_turn(self) -> Turn:
+        """Kept apart from the store, so that runs of different stores take turns too."""
+        device = re.sub(r"\W", "", os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
+        return Lock(user_cache_path(APPLICATION, appauthor=False) / f"gpu-{device}.lock")
+
+    def workshops(self, problem: Problem, count: int, urgent: bool) -> Workers:
+        return Children(partial(self.create_workshop, problem), count, niceness=0 if urgent else 5)
+
+    def bench(self, problem: Problem) -> Workers:
+        return Children(partial(self.create_bench, problem), 1)
