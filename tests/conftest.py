@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from nautilus.runtime import has_compiler
 from nautilus.target.probe import probe
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -30,3 +31,9 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the folder ../shared beside the checkout")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    if not has_compiler():
+        pytest.skip("needs NVRTC, from the extra cuda13 or cuda12")

@@ -4,6 +4,7 @@ import numpy as np
 
 from nautilus import emulate, lang, target
 from nautilus.ir import dtypes, thread_verify
+from nautilus.kernel import build
 from nautilus.lower import lower
 from nautilus.schedule import Schedule
 
@@ -48,6 +49,11 @@ s["B_local"].compute_at("C_local", "k_inner")
 def lowered(text, steps="", gpu=H100, **sizes):
     program = lang.parse(text, **sizes)
     return lower(Schedule.from_python(program.outputs, steps), program.args, gpu)
+
+
+def built(text, steps="", gpu=H100, **sizes):
+    program = lang.parse(text, **sizes)
+    return build(Schedule.from_python(program.outputs, steps), program.args, gpu, name="demo")
 
 
 def run(program, schedule, inputs, gpu=H100):

@@ -118,9 +118,8 @@ class DeviceArray:
         """The whole array, or its elements at the flat positions `places`. Waits for the stream."""
         with device_errors():
             chosen = self._bits if places is None else self._bits[load_cupy().asarray(places)]
-            values: NDArray[Any] = chosen.get().view(self.dtype)
-        if places is None:
-            values = values.reshape(self.shape)
+            shape = self.shape if places is None else places.shape
+            values: NDArray[Any] = chosen.get().view(self.dtype).reshape(shape)
         return values
 
     def _as_bits(self, values: Any) -> NDArray[Any]:

@@ -12,7 +12,7 @@ from nautilus import codegen, runtime
 from nautilus.codegen.dialect import TYPES
 
 _ASM = re.compile(r'asm(?: volatile)?\(("[^"]*")(.*?)\);', re.DOTALL)
-_LAUNCH = re.compile(r"([\w:]+)<<<(.*?)>>>(\(.*?\));", re.DOTALL)
+_LAUNCH = re.compile(r"(\w+(?:<\w+>)?)<<<(.*?)>>>(\(.*?\));", re.DOTALL)
 _FLAGS = "-std=c++17 -w -fno-strict-aliasing -ffp-contract=off -fno-sanitize-recover=all"
 
 
@@ -67,7 +67,7 @@ def run_on_cpu(module, arrays, target, folder):
     ]
 
 
-def run_on_gpu(module, arrays, target, folder):
+def run_on_gpu(module, arrays, target):
     source = codegen.print_module(module, "test", target)
     cubin = runtime.compile_source(source.text, target).cubin
     copies = [runtime.DeviceArray.upload(array) for array in arrays]
