@@ -71,12 +71,13 @@ class Op(Expr):
         return self.operands
 
     def __repr__(self) -> str:
-        parts = [f"({x})" if _is_infix(x) else repr(x) for x in self.operands]
-        if self.name in SYMBOLS:
-            return f" {SYMBOLS[self.name]} ".join(parts)
+        if not _is_infix(self):
+            name = self.dtype if self.name == "cast" else self.name
+            return f"{name}({', '.join(map(repr, self.operands))})"
+        parts = [f"({x!r})" if _is_infix(x) else repr(x) for x in self.operands]
         if self.name == "where":
             return f"{parts[1]} if {parts[0]} else {parts[2]}"
-        return f"{self.dtype if self.name == 'cast' else self.name}({', '.join(map(repr, self.operands))})"
+        return f" {SYMBOLS[self.name]} ".join(parts)
 
 
 class Load(Expr):

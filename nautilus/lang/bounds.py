@@ -9,7 +9,19 @@ from __future__ import annotations
 
 from nautilus.errors import DefinitionError
 from nautilus.ir import dtypes
-from nautilus.ir.expr import FALSE, Load, Op, Reduce, const, guarded_loads, rewrite, walk
+from nautilus.ir.expr import (
+    FALSE,
+    Load,
+    Op,
+    Reduce,
+    conjuncts,
+    const,
+    guarded_loads,
+    op,
+    rewrite,
+    slack,
+    walk,
+)
 from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder, Var, index
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
@@ -87,7 +99,7 @@ def _find_escape(subscript: Expr, extent: int, guard: Expr) -> Box | None:
         return solver.solve(Some((-1 - value, value - extent)), model.cases[guard][True], *model.facts)
 
     variables = sorted(subscript.vars | guard.vars, key=lambda var: var.serial)
-    boxes = [{var: (var.lo, var.hi) for var in variables}]
+    boxes = [{var: _guarded_range(var, guard) for var in variables}]
     while boxes:
         box = boxes.pop()
         if (point := candidate(box)) is None:
@@ -103,6 +115,17 @@ def _find_escape(subscript: Expr, extent: int, guard: Expr) -> Box | None:
     return None
 
 
+def _guarded_range(var: Var, guard: Expr) -> Span:
+    """A head start for the halving: what the guard says of `var` alone. It is never left empty."""
+    low, high = var.lo, var.hi
+    for gap in map(slack, conjuncts(guard)):
+        if gap is not None and gap.terms == ((var, 1),):
+            low = min(max(low, -gap.offset), high)
+        elif gap is not None and gap.terms == ((var, -1),):
+            high = max(min(high, gap.offset), low)
+    return low, high
+
+
 class _Model:
     """Integer nodes as linear sums of unknowns, conditions as formulas, and the facts that tie them."""
 
@@ -112,7 +135,6 @@ class _Model:
         self.values: dict[Expr, Index] = {}
         self.cases: dict[Expr, dict[bool, Formula]] = {}
         self.quotients: dict[tuple[Index, int], Index] = {}
-        self.products: dict[frozenset[Index], Index] = {}
         for node in self.spans:
             if node.dtype == "bool":
                 self.cases[node] = self._cases(node)
@@ -143,6 +165,12 @@ class _Model:
     def _value(self, node: Expr) -> Index:
         if isinstance(node, Index):
             return node.replace(self._atom)
+        if (
+            isinstance(node, Op)
+            and node.name == "mul"
+            and (twin := op("mul", *node.operands[::-1])) in self.values
+        ):
+            return self.values[twin]  # a guard on i * j also holds for j * i
         span = self.spans[node]
         if not isinstance(node, Op) or span[0] == span[1] or spans.unwrapped(node, self.spans) != span:
             return self._unknown(span)
@@ -174,11 +202,6 @@ class _Model:
             case "floordiv" | "mod" if constant is not None and constant > 0:
                 quotient = self._quotient(left, constant)
                 return quotient if name == "floordiv" else left - quotient * constant
-            case "mul":  # so that a guard on i * j also holds for j * i
-                factors = frozenset(operands)
-                if factors not in self.products:
-                    self.products[factors] = self._unknown(span)
-                return self.products[factors]
         return self._unknown(span)
 
     def _either(self, cases: dict[bool, Formula], chosen: Index, other: Index, span: Span) -> Index:

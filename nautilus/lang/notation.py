@@ -72,7 +72,7 @@ def _constants_of(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
             if isinstance(name, ast.Name):
                 if len(names) != len(values):
                     raise DefinitionError(
-                        f"The line gives {count_of(len(values), 'value')} for {count_of(len(names), 'name')}.",
+                        f"This gives {count_of(len(values), 'value')} for {count_of(len(names), 'name')}.",
                         "Give one value a name. Decimals take a point, and thousands no comma.",
                     )
                 yield name.id, values[position]
@@ -238,7 +238,7 @@ class _Reader:
             if not isinstance(node, ast.Name) or node.id in self.constants:
                 raise DefinitionError(
                     f"{excerpt(node)} cannot stand on the left side, which takes only names of indices.",
-                    f"One formula gives every element of {name}; tell cases apart with x if condition else y.",
+                    f"One formula gives every element of {name}; for cases, write x if condition else y.",
                 )
             if node.id in names:
                 raise DefinitionError(
