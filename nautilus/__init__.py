@@ -1,0 +1,52 @@
+"""Nautilus: an auto-scheduling tensor compiler for tiled GPU kernels.
+
+The names here are the public interface. Each is imported at its first use, so that the command line and the
+tuner's child processes start quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nautilus.errors import NautilusError
+
+if TYPE_CHECKING:
+    from nautilus import search, target
+    from nautilus.auto import default_schedule, sample_schedules
+    from nautilus.kernel import Kernel
+    from nautilus.lang import (
+        abs, argmax, argmin, ceil, compute, cos, einsum, erf, exp, exp2, floor, log, log2, max, min, parse,
+        placeholder, prod, reduce_axis, rsqrt, sigmoid, sin, sqrt, sum, tanh, where,
+    )  # fmt: skip
+    from nautilus.schedule import Schedule, create_schedule, thread_axis
+    from nautilus.tuning import AutoScheduler
+    from nautilus.tuning.reuse import build
+
+__all__ = [
+    "AutoScheduler", "Kernel", "NautilusError", "Schedule", "abs", "argmax", "argmin", "build", "ceil",
+    "compute", "cos", "create_schedule", "default_schedule", "einsum", "erf", "exp", "exp2", "floor", "log",
+    "log2", "max", "min", "parse", "placeholder", "prod", "reduce_axis", "rsqrt", "sample_schedules", "search",
+    "sigmoid", "sin", "sqrt", "sum", "tanh", "target", "thread_axis", "where",
+]  # fmt: skip
+
+_HOMES = {
+    "default_schedule": "auto",
+    "sample_schedules": "auto",
+    "Kernel": "kernel",
+    "Schedule": "schedule",
+    "create_schedule": "schedule",
+    "thread_axis": "schedule",
+    "AutoScheduler": "tuning",
+    "build": "tuning.reuse",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'nautilus' has no attribute {name!r}")
+    if name in ("search", "target"):
+        return importlib.import_module(f"nautilus.{name}")
+    return getattr(importlib.import_module(f"nautilus.{_HOMES.get(name, 'lang')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

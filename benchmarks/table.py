@@ -1,0 +1,166 @@
+"""Tunes each row of the speed table from an empty store, and times the winner beside its peer. Needs PyTorch.
+
+    python benchmarks/table.py                      every row that has no result yet
+    python benchmarks/table.py memory "gemm 512³"   a group, an operator or a row
+
+Results go to benchmarks/results.json row by row, and `report.py` writes them into docs/performance.md.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+import numpy as np
+import torch
+
+import nautilus as nt
+from benchmarks import report
+from benchmarks.rows import ROWS, Row
+from nautilus import analysis, emulate, lang, runtime, tuning
+from nautilus.ir import dtypes
+from nautilus.ir.tensor import Program, Tensor
+
+
+def tune(row: Row, home: Path, trials: int) -> tuple[dict[str, Any], float]:
+    """What `nautilusc tune` reports, and the seconds that the whole command took."""
+    command = [
+        sys.executable,
+        "-m",
+        "nautilus",
+        "tune",
+        f"sample_ops/{row.operator}.nt",
+        "--json",
+        *row.flags,
+    ]
+    command += [f"--trials={trials}", *(f"--size={name}={size}" for name, size in row.sizes.items())]
+    began = time.monotonic()
+    environment = os.environ | {"NAUTILUS_HOME": str(home)}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
+    if done.returncode:
+        raise nt.NautilusError(f"Tuning failed: {(done.stdout + done.stderr)[-1500:]}")
+    return json.loads(done.stdout), time.monotonic() - began
+
+
+def random_input(tensor: Tensor) -> torch.Tensor:
+    dtype = getattr(torch, tensor.dtype)
+    if dtype.is_floating_point:
+        return torch.randn(tensor.shape, device="cuda", dtype=dtype)
+    return torch.randint(0, 32000, tensor.shape, device="cuda").to(dtype)
+
+
+def to_numpy(array: torch.Tensor) -> Any:
+    dtype = dtypes.to_numpy(str(array.dtype).removeprefix("torch."))
+    return array.reshape(-1).view(torch.uint8).cpu().numpy().view(dtype).reshape(array.shape)
+
+
+def check(program: Program, inputs: list[Any], outputs: list[torch.Tensor], tf32: bool) -> None:
+    for output, expected in zip(outputs, emulate.expect(program, inputs, tf32=tf32), strict=True):
+        if output.isnan().any():
+            raise nt.NautilusError(f"{expected.name} holds NaN.")
+        expected.verify(to_numpy(output.reshape(-1)[torch.as_tensor(expected.places)]))
+
+
+def host_us(launch: Callable[[], object], calls: int) -> float:
+    """What a call costs the host while the GPU's queue has room."""
+    samples = []
+    for _ in range(calls):
+        began = time.perf_counter()
+        launch()
+        samples.append(time.perf_counter() - began)
+    torch.cuda.synchronize()
+    return float(np.median(samples)) * 1e6
+
+
+def measure(row: Row, trials: int, keep: Path | None) -> dict[str, Any]:
+    tf32 = "--tf32" in row.flags
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    program = lang.read_program(ROOT / "sample_ops" / f"{row.operator}.nt", row.sizes)
+    with tempfile.TemporaryDirectory() as home:
+        outcome, seconds = tune(row, Path(home), trials)
+        store = tuning.Store(Path(home))
+        run = store.run(outcome["run"])
+        assert run.best_trial and run.timing == "measured"
+        schedule = tuning.replay(run.problem, store.trace(run.id, run.best_trial), program)
+        knobs = store.trials(run.id)[run.best_trial - 1].knobs
+        if keep:
+            keep.mkdir(parents=True, exist_ok=True)
+            (keep / f"{re.sub('[^A-Za-z0-9]+', '_', row.name)}.json").write_bytes(
+                tuning.dump_run(store, run.id)
+            )
+
+    kernel = nt.build(schedule, program.args)
+    inputs = [random_input(tensor) for tensor in program.inputs]
+    outputs = [random_input(tensor).fill_(float("nan")) for tensor in program.outputs]
+    ours = partial(kernel, *inputs, *outputs)
+    ours()
+    on_host = [to_numpy(array) for array in inputs]
+    check(program, on_host, outputs, tf32)
+
+    work = analysis.workload(program)
+    result: dict[str, Any] = {"flops": work.flops, "bytes": work.least_bytes, "knobs": knobs, "gpu": run.gpu}
+    result |= {"trials": run.trials, "tuning_s": seconds, "host_us": host_us(ours, 30)}
+    if peer := row.peer_function():
+        peer(*inputs)
+        result["us"], result["peer_us"] = (
+            t.median_us for t in runtime.time_us(ours, partial(peer, *inputs), rounds=15)
+        )
+    else:
+        result["us"], result["peer_us"] = (
+            runtime.time_us(ours)[0].median_us,
+            work.roofline(kernel.target).floor_us,
+        )
+    if row.eager:
+        same = peer is row.eager
+        result["eager_us"] = (
+            result["peer_us"] if same else runtime.time_us(partial(row.eager, *inputs), rounds=3)[0].median_us
+        )
+    if row.numpy:
+        result["numpy_us"] = host_us(partial(row.numpy, *on_host), 1 if result["us"] > 50 else 9)
+    result |= {"group": row.group, "peer": row.peer, "must": row.must, "aim": row.aim}
+    return result | {"dram_gb_per_s": kernel.target.dram_gb_per_s}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help="groups, operators or rows; by default all that are missing")
+    parser.add_argument("--trials", type=int, default=256)
+    parser.add_argument("--results", type=Path, default=report.RESULTS)
+    parser.add_argument("--keep-runs", type=Path, help="a folder for each row's run file")
+    options = parser.parse_args()
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+
+    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    named = (row for name in options.names for row in ROWS if name in (row.group, row.operator, row.name))
+    for row in named if options.names else [row for row in ROWS if row.name not in results]:
+        try:
+            results[row.name] = result = measure(row, options.trials, options.keep_runs)
+        except nt.NautilusError as error:
+            print(f"{row.name}: {error}", flush=True)
+            continue
+        ordered = {row.name: results[row.name] for row in ROWS if row.name in results}
+        options.results.write_text(json.dumps(ordered, indent=1, ensure_ascii=False) + "\n")
+        figures = (
+            f"{result['us']:.1f} µs, {result['peer_us'] / result['us']:.3f} of {row.peer} (must {row.must})"
+        )
+        print(f"{row.name}: {figures}, {result['tuning_s']:.0f} s;", *result["knobs"].values(), flush=True)
+        torch.cuda.empty_cache()
+    if options.results == report.RESULTS:
+        report.write()
+
+
+if __name__ == "__main__":
+    main()
