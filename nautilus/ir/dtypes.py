@@ -1,27 +1,31 @@
 """Element types. A type is its name; this module holds the facts about each."""
 
 import math
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 INTEGERS = ("int64", "int32", "int8", "uint8")
 ALL = (*FLOATS, *INTEGERS, "bool")
 
-_NUMPY = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ALL}
 _WIDENED = {"float16": "float32", "bfloat16": "float32", "int8": "int32", "uint8": "int32", "bool": "int32"}
 
 Number = bool | int | float
 
 
+@cache
 def to_numpy(dtype: str) -> np.dtype[Any]:
-    return _NUMPY[dtype]
+    if dtype == "bfloat16":
+        import ml_dtypes  # takes most of a second, which every worker of a tuning run would pay
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(dtype)
 
 
 def size_of(dtype: str) -> int:
-    return _NUMPY[dtype].itemsize
+    return to_numpy(dtype).itemsize
 
 
 def arithmetic_type(dtype: str) -> str:
@@ -35,7 +39,7 @@ def limits(dtype: str) -> tuple[Number, Number]:
         return -math.inf, math.inf
     if dtype == "bool":
         return False, True
-    info = np.iinfo(_NUMPY[dtype])
+    info = np.iinfo(to_numpy(dtype))
     return int(info.min), int(info.max)
 
 
@@ -45,6 +49,6 @@ def represent(value: Number, dtype: str) -> Number:
         return bool(value)
     if dtype in FLOATS:
         with np.errstate(over="ignore"):
-            return float(np.float64(value).astype(_NUMPY[dtype]))
+            return float(np.float64(value).astype(to_numpy(dtype)))
     lowest, highest = limits(dtype)
     return (int(value) - lowest) % (highest - lowest + 1) + lowest

@@ -34,6 +34,7 @@ def type_named(dtype: object) -> str:
         raise DefinitionError(
             f"Unknown type {name}.", f"{hint} The types are {', '.join(dtypes.ALL)}.".strip()
         )
+    dtypes.to_numpy(TYPES[name.lower()])  # so that NumPy knows a tensor's type by name, bfloat16 too
     return TYPES[name.lower()]
 
 
