@@ -38,7 +38,7 @@ def export(
     chosen = given.choose_schedule(schedule)
     kernel = build(chosen.schedule, given.program.args, given.target, name or given.kernel_name)
     run = chosen.run
-    text = kernel.standalone(output.name, run and f"{run.best_us:,.1f} us, {run.timing_label}.")
+    text = kernel.standalone(output.name, f"{run.best_us:,.1f} us, {run.timing_label}." if run else None)
     write_file(output, text.encode(), replace=True)
     if as_json:
         timing = {"best_us": run and run.best_us, "timing": run and run.timing}

@@ -49,7 +49,8 @@ def tune(
     given = subject.load_subject(file, size, target, tf32, strict, disable)
     if trials is None:
         trials = _DEFAULT_TRIALS if time_limit is None else _TRIALS_UNDER_A_TIME_LIMIT
-    plan = Plan(trials, time_limit, seed, strategy, schedule and given.read_schedule(schedule).to_json())
+    hand_written = given.read_schedule(schedule).to_json() if schedule else None
+    plan = Plan(trials, time_limit, seed, strategy, hand_written)
     store = Store()
     carry_out(store, create(store, given.problem, plan), detach, as_json)
 

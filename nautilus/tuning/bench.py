@@ -23,14 +23,15 @@ class Bench:
         self._program = program_of(problem)
         self._outputs = [DeviceArray(output.shape, output.dtype) for output in self._program.outputs]
         self._upload_inputs()
-
-    def warm_up(self) -> None:
-        """CuPy compiles its own small kernels at their first use, which no candidate should pay for."""
+        # CuPy compiles its own small kernels at their first use, which must not count against a candidate.
         DeviceArray((1,), "uint8").fill(_NAN_BYTE)
         for output in self._outputs:
             output.fill(0)
             output.count(0)
             output.download(np.arange(min(2, int(np.prod(output.shape)))))
+
+    def ready(self) -> None:
+        """Answers once the bench is set up, so that a fault in that is not blamed on a candidate."""
 
     def measure(self, binary: Binary, expectations: list[emulate.Expected], slow_us: float) -> Timing:
         """Raises CheckError for a wrong result, which is never timed."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import subprocess
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 from nautilus.errors import ArgumentError, DeviceError, StoreError
@@ -13,7 +13,7 @@ from nautilus.tuning.children import Crashed, Overran, start_module
 from nautilus.tuning.crew import Crew, Limits
 from nautilus.tuning.problem import target_of
 from nautilus.tuning.records import Plan, Problem, Run, Trace, Trial
-from nautilus.tuning.site import LocalSite, Site
+from nautilus.tuning.site import LocalSite, Site, gpu_reserved
 from nautilus.tuning.store import Store
 from nautilus.tuning.workshop import Draft
 
@@ -61,18 +61,15 @@ def reopen(
 def try_schedule(problem: Problem, trace: Trace, site: Site | None = None) -> tuple[Trial, str | None]:
     """One trial outside any run, and the GPU on which it was checked and timed, if there is one."""
     site = site or LocalSite()
-    gpu, turn = site.gpu(target_of(problem)), site.gpu_turn()
-    while gpu is not None and not turn.acquire(seconds=0.2):
-        pass
+    gpu = site.gpu(target_of(problem))
+    turn = gpu_reserved(site) if gpu else nullcontext()
     try:
-        with closing(Crew(problem, site, gpu is not None, 1, Limits())) as crew:
+        with turn, closing(Crew(problem, site, gpu is not None, 1, Limits())) as crew:
             return crew.attempt(Draft({}, trace), "hand-written", None).result().trial, gpu
     except (Crashed, Overran) as error:
         raise DeviceError(
             f"The GPU could not be made ready. {error}", "`nautilusc doctor` may say why."
         ) from error
-    finally:
-        turn.release()
 
 
 def detach(store: Store, run: Run) -> Run:

@@ -52,7 +52,7 @@ class Crew:
         self._attempting = ThreadPoolExecutor(slots + 2)
         self._measuring = threading.Lock()
         if self._bench is not None:
-            self._ready = self._attempting.submit(self._bench.call, "warm_up", seconds=limits.preparing)
+            self._ready = self._attempting.submit(self._bench.call, "ready", seconds=limits.preparing)
             self._expected = self._attempting.submit(self._builders.call, "expect", seconds=limits.preparing)
 
     def assess(self, points: list[Knobs]) -> list[Draft | str]:

@@ -66,7 +66,7 @@ def _verify(run: Run, trials: list[Trial]) -> None:
     if not 0 <= run.created < _YEAR_3000:
         raise ValueError("its date is impossible")
     timed = {trial.number for trial in trials if trial.time_us is not None}
-    named = {finalist.number for finalist in run.finalists} | {run.best_trial}
+    named = {run.best_trial, *(finalist.number for finalist in run.finalists)}
     if not named <= (timed or {None}) or (run.best_us is None) != (run.best_trial is None):
         raise ValueError("its winner is not among its trials")
 

@@ -16,7 +16,7 @@ from nautilus.runtime.cublas import DATA_TYPES, Cublas, Operand, Product
 from nautilus.tuning.children import Children, Crashed, Overran
 from nautilus.tuning.problem import program_of
 from nautilus.tuning.records import Problem
-from nautilus.tuning.site import LocalSite
+from nautilus.tuning.site import LocalSite, gpu_reserved
 
 _SECONDS = 120
 
@@ -56,16 +56,11 @@ def as_product(program: Program) -> Product | None:
 
 def library_time(problem: Problem) -> float:
     """In microseconds. It waits for its turn on the GPU, and leaves no CUDA context in this process."""
-    turn = LocalSite().gpu_turn()
-    while not turn.acquire(seconds=0.2):
-        pass
     try:
-        with closing(Children(partial(LibraryBench, problem), 1)) as bench:
+        with gpu_reserved(LocalSite()), closing(Children(partial(LibraryBench, problem), 1)) as bench:
             return float(bench.call("measure", seconds=_SECONDS))
     except (Crashed, Overran) as error:
         raise DeviceError(f"cuBLAS could not be timed. {error}") from error
-    finally:
-        turn.release()
 
 
 class LibraryBench:

@@ -16,8 +16,9 @@ from nautilus.tuning.records import Choice, Knobs, Plan, Trial
 from nautilus.tuning.workshop import Draft
 
 _SHORTLIST_FACTOR = 4  # nominees for each trial
-_LEADERS = 3  # trials whose neighbours join the pool
-_SAMPLES_A_ROUND = 32
+_LEADERS = 6  # trials whose neighbours join the pool
+_MOST_NEAREST = 24
+_SAMPLES_A_ROUND = 64
 _FIRST_SAMPLES = 48
 _PATIENCE = 200  # nominees in a row that are illegal or repeats, before the space counts as spent
 
@@ -39,14 +40,14 @@ class Proposer:
         """Takes up the run's earlier trials. Gives the drafts of `hints`, which did well on other shapes."""
         for trial in earlier:
             self._digests.add(trial.digest)
-            if trial.knobs and trial.knobs == self._adapted(trial.knobs):
+            if trial.source != "hand-written" and trial.knobs == self._adapted(trial.knobs):
                 self._add_to_pool([trial.knobs])
                 self._chooser.add([trial.knobs], [self._space.features(trial.knobs)], [trial.predicted_us])
                 self.tell(trial)
         self._samplings = len(earlier)
         if not self._guided:
             return []
-        warm = self._admit([self._adapted(hint) for hint in hints])
+        warm = self._admit(list(filter(self._space.accepts, map(self._adapted, hints))))
         for draft in warm:
             self._chooser.withdraw(draft.knobs)
         self._admit([*self._space.starts(), *self._sample(min(_FIRST_SAMPLES, self._plan.trials))])
@@ -78,10 +79,13 @@ class Proposer:
         wanted = count * (_SHORTLIST_FACTOR if self._guided else 1)
         self._add_to_pool(self._sample(max(_SAMPLES_A_ROUND, wanted - self._scout.untried)))
         if self._plan.strategy != "random":
-            for _, leader in sorted(self._timed, key=lambda timed: timed[0])[:_LEADERS]:
-                if key_of(leader) not in self._expanded:
-                    self._expanded.add(key_of(leader))
-                    self._add_to_pool(self._space.neighbours(leader))
+            leaders = [knobs for _, knobs in sorted(self._timed, key=lambda timed: timed[0])[:_LEADERS]]
+            # Around the very best the pool reaches two moves far, so that a round can combine two gains.
+            nearest = self._space.neighbours(leaders[0])[:_MOST_NEAREST] if leaders else []
+            for point in (*leaders, *nearest):
+                if key_of(point) not in self._expanded:
+                    self._expanded.add(key_of(point))
+                    self._add_to_pool(self._space.neighbours(point))
         nominees = [dict(nominee) for nominee in self._scout.ask(wanted)]
         return len(nominees), len(self._admit(nominees))
 
@@ -91,7 +95,8 @@ class Proposer:
 
     def _add_to_pool(self, points: Iterable[Knobs]) -> None:
         new = [point for point in points if point not in self._scout]
-        self._scout.add(new, map(self._space.features, new))
+        features = [self._space.features(point) for point in new]
+        self._scout.add(new, features, [each.get("guess") for each in features])
 
     def _admit(self, points: list[Knobs]) -> list[Draft]:
         """Hands the chooser those that are legal and whose code is new."""
@@ -111,9 +116,9 @@ class Proposer:
         return admitted
 
     def _adapted(self, point: Knobs) -> Knobs:
-        """The nearest point that has only this space's knobs and choices."""
-        knobs = self._space.knobs
-        return {knob: _nearest(value, knobs[knob]) for knob, value in point.items() if knob in knobs}
+        """The nearest point that has exactly this space's knobs and choices."""
+        knobs = self._space.knobs.items()
+        return {knob: _nearest(point.get(knob, choices[0]), choices) for knob, choices in knobs}
 
 
 def _nearest(value: Choice, choices: Sequence[Choice]) -> Choice:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -51,6 +52,18 @@ class Site(Protocol):
 
     def bench(self, problem: Problem) -> Workers:
         """One worker with the methods of `Bench`."""
+
+
+@contextmanager
+def gpu_reserved(site: Site) -> Iterator[None]:
+    """Waits for the GPU, for work outside any run."""
+    turn = site.gpu_turn()
+    while not turn.acquire(seconds=0.2):  # a short wait each time, or Ctrl-C would go unheard
+        pass
+    try:
+        yield
+    finally:
+        turn.release()
 
 
 def _usable_cores() -> int:
