@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tomllib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -30,23 +30,23 @@ class Experiment:
     label: str
     notation: str
     schedule: str
-    sizes: dict[str, int] = field(default_factory=dict)
     without_barrier: int = 0  # counted from 1 in the order of the text; 0 keeps them all
+    sizes: tuple[tuple[str, int], ...] = ()  # override the notation's, for the emulator
 
     def program(self) -> Program:
-        return lang.parse(self.notation, **self.sizes)
+        return lang.parse(self.notation, **dict(self.sizes))
 
     def module(self, target: Target) -> Module:
         program = self.program()
         module = lower(Schedule.from_python(program.outputs, self.schedule), program.args, target).module
-        return _without_barrier(module, self.without_barrier) if self.without_barrier else module
+        return without_barrier(module, self.without_barrier)
 
     def shrunk(self) -> Experiment:
         """On sizes that the emulator gets through in a moment, with the same remainders at the edges."""
         sizes = self.program().sizes.items()
         large = {name: size for name, size in sizes if isinstance(size, int) and size > 2 * _CHECKED_SIZE}
         small = {name: _CHECKED_SIZE + size % (_CHECKED_SIZE // 2) for name, size in large.items()}
-        return replace(self, sizes=self.sizes | small)
+        return replace(self, sizes=tuple(small.items()))
 
     def check(self, target: Target) -> emulate.Coverage:
         """Runs the shrunk kernel's outermost blocks in the emulator. Raises CheckError if they misbehave."""
@@ -70,7 +70,7 @@ class Experiment:
 class Lesson:
     name: str
     title: str
-    level: str  # of the hardware, which gives the lesson its colour
+    level: str  # "grid", "block", "warp" or "thread", which gives the lesson its colour
     explanation: str  # Markdown, like the question and the answer
     question: str
     answer: str
@@ -90,7 +90,7 @@ def lessons() -> dict[str, Lesson]:
     for path in sorted(FOLDER.glob("*.toml")):
         name, record = path.stem.partition("-")[2], tomllib.loads(path.read_text(encoding="utf-8"))
         earlier = found[record["builds_on"]] if "builds_on" in record else None
-        own = {key: record[key] for key in ("notation", "schedule", "sizes") if key in record}
+        own = {key: record[key] for key in ("notation", "schedule") if key in record}
         experiment = replace(earlier.experiment, **own) if earlier else Experiment("The lesson", **own)
         found[name] = Lesson(
             name=name,
@@ -122,12 +122,13 @@ def _variant(experiment: Experiment, record: dict[str, Any]) -> Experiment:
         label=record["label"],
         notation=notation,
         schedule=(schedule + record.get("add", "")).rstrip() + "\n",
-        sizes=experiment.sizes | record.get("sizes", {}),
         without_barrier=record.get("without_barrier", 0),
     )
 
 
-def _without_barrier(module: Module, number: int) -> Module:
+def without_barrier(module: Module, number: int) -> Module:
+    if not number:
+        return module
     every = barriers(module)
     if number > len(every):
         raise ArgumentError(f"This kernel has no barrier {number} to take out: it has {len(every)}.")

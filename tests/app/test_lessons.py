@@ -65,12 +65,13 @@ def test_a_recording_is_found_for_its_own_code_alone(monkeypatch):
         naive, notation=f"# A remark.\n{naive.notation}", schedule=f"# More.\n{naive.schedule}"
     )
     assert recordings.recorded(commented.module(H100), H100) is kernel
-    for other in (replace(naive, sizes={"K": 4095}), lessons()["coalesced"].experiment):
+    for other in (replace(naive, sizes=(("K", 4095),)), lessons()["coalesced"].experiment):
         assert recordings.recorded(other.module(H100), H100) is None
     h200 = target.cuda("h200")
     assert recordings.recorded(naive.module(h200), h200) is None
 
 
 def test_recording_needs_neither_streamlit_nor_plotly():
-    script = f"import runpy, sys; runpy.run_path({str(RECORD)!r}); print({{'streamlit', 'plotly'}} & {{*sys.modules}})"
+    script = f"import runpy, sys; runpy.run_path({str(RECORD)!r}); "
+    script += "print({'streamlit', 'plotly'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

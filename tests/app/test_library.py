@@ -17,7 +17,8 @@ PRODUCTS = {
     "X: f64[24, 16]\nG[i, j] += X[i, k] * X[j, k]": Product(
         1, 24, 24, 16, Operand(0, False, False), Operand(0, True, False), "float64", "float64"
     ),
-    "A: bf16[2, 3, 48, 32]\nW: bf16[40, 32]\nC: bf16[2, 3, 48, 40]\nC[b, h, i, j] += A[b, h, i, k] * W[j, k]": Product(
+    "A: bf16[2, 3, 48, 32]\nW: bf16[40, 32]\nC: bf16[2, 3, 48, 40]\n"
+    "C[b, h, i, j] += A[b, h, i, k] * W[j, k]": Product(
         6, 48, 40, 32, Operand(0, False, True), Operand(1, True, False), "bfloat16", "bfloat16"
     ),
 }
