@@ -240,10 +240,11 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 
 def conjuncts(condition: Expr) -> tuple[Expr, ...]:
-    match condition:
-        case Op("and", (left, right)):
-            return conjuncts(left) + conjuncts(right)
-    return () if condition is TRUE else (condition,)
+    later: tuple[Expr, ...] = ()
+    while isinstance(condition, Op) and condition.name == "and":  # a loop, since chains grow long on the left
+        later = conjuncts(condition.operands[1]) + later
+        condition = condition.operands[0]
+    return later if condition is TRUE else (condition, *later)
 
 
 def slack(condition: Expr) -> Index | None:

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import bisect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nautilus.errors import DefinitionError
+from nautilus.ir.expr import TRUE, guarded_loads
+from nautilus.ir.index import Var
+from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
+from nautilus.lang.build import Operand, typed
 from nautilus.lang.formula import Formula, at_line, subscripts_of
 from nautilus.lang.loads import check_rank
+from nautilus.lang.spans import of_index
+
+Build = Callable[[Sequence[int]], tuple[list[Var], Operand]]  # the axes and the formula, for a shape
 
 
 @dataclass(frozen=True)
@@ -54,11 +62,13 @@ class Extents:
                         bound |= {name.id for name in ast.walk(clause.target) if isinstance(name, ast.Name)}
                         inner += clause.ifs
                     inner.append(term)
-                case ast.Call(_, arguments):
+                case ast.Call(ast.Name(name), arguments):
+                    with at_line(node.lineno):
+                        self.formula.check_function(name)
                     inner = arguments
                 case ast.BinOp() | ast.UnaryOp() | ast.BoolOp() | ast.Compare() | ast.IfExp():
                     inner = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
-                case ast.Subscript() | ast.Attribute():
+                case ast.Subscript() | ast.Attribute() | ast.Call():
                     self.formula.read(node)
             pending += [(child, bound, tensor, None) for child in reversed(inner)]
 
@@ -72,13 +82,24 @@ class Extents:
         places = " but ".join(f"{extent} in {tensor.name}" for extent, tensor in found.items() if tensor)
         return f"The extents of {name} disagree: {places}." if len(found) > 1 else ""
 
-    def of_left_side(self, tensor: str, names: list[str]) -> list[int]:
+    def of_left_side(self, tensor: str, names: list[str], build: Build) -> list[int]:
         for name in names:
             if trouble := self._trouble(name):
-                sizes = ", ".join(str(min(self._found(x), default=f"<extent of {x}>")) for x in names)
-                dtype = self.tensors[0].dtype if self.tensors else "float32"
-                raise DefinitionError(trouble, f"Declare the left side first: {tensor}: {dtype}[{sizes}]")
+                declaration = f"{tensor}: {self._fitting_type(names, build)}"
+                raise DefinitionError(trouble, f"Declare the left side first: {declaration}")
         return [min(self._found(name)) for name in names]
+
+    def _fitting_type(self, names: list[str], build: Build) -> str:
+        """Builds the formula with room to spare, which also brings out any mistake that hid an extent."""
+        ample = 8 * max((extent for tensor in self.tensors for extent in tensor.shape), default=0) + 2
+        axes, value = build([min(self._found(name), default=ample) for name in names])
+        unknown = [axis for name, axis in zip(names, axes, strict=True) if not self._found(name)]
+        body = typed(value)
+        sizes = []
+        for name, axis in zip(names, axes, strict=True):
+            size = _longest_fit(axis, unknown, body) if axis in unknown else axis.extent
+            sizes.append(str(size) if axis not in unknown or 0 < size < ample else f"<extent of {name}>")
+        return f"{body.dtype}[{', '.join(sizes)}]"
 
     def of_summed(self, left: list[str], is_sum: bool) -> dict[str, int]:
         """The indices that are not on the left, in order of appearance. Only `+=` may have any."""
@@ -102,3 +123,21 @@ class Extents:
                     )
             summed[name] = min(self._found(name))
         return summed
+
+
+def _longest_fit(axis: Var, unknown: list[Var], body: Expr) -> int:
+    """The greatest extent at which no unguarded read runs past its tensor."""
+    subscripts = [
+        (subscript, extent)
+        for load, guard in guarded_loads(body)
+        if guard is TRUE and isinstance(load.source, Tensor)
+        for subscript, extent in zip(load.indices, load.source.shape, strict=True)
+        if axis in subscript.vars
+    ]
+
+    def escapes(last: int) -> bool:
+        box = dict.fromkeys(unknown, (0, 0)) | {axis: (0, last)}
+        reaches = ((*of_index(subscript, box), extent) for subscript, extent in subscripts)
+        return any(low < 0 or high >= extent for low, high, extent in reaches)
+
+    return bisect.bisect_left(range(axis.extent), True, key=escapes)

@@ -203,16 +203,21 @@ class Formula:
                 return apply(name, self.read(only))
             case [only] if name in TYPES:
                 return convert(self.read(only), TYPES[name])
-        if name in self.tensors:
-            raise DefinitionError(f"{name} is a tensor, not a function.", f"Write {name}[...].")
+        self.check_function(name)
         if name in KINDS:
             pair = ", or two values" if name in ("max", "min") else ""
-            raise DefinitionError(
-                f"{name} takes a generator{pair}.", f"Write {name}(X[i, k] for k in range(K))."
-            )
-        if name in _ONE_ARGUMENT or name in TYPES:
-            raise DefinitionError(f"{name} takes one argument, not {len(arguments)}.")
+            remedy = f"Write {name}(X[i, k] for k in range(K))."
+            raise DefinitionError(f"{name} takes a generator{pair}.", remedy)
+        if name == "range":
+            raise DefinitionError("A range is not a value.", "It belongs in a reduction: for k in range(K).")
+        raise DefinitionError(f"{name} takes one argument, not {len(arguments)}.")
+
+    def check_function(self, name: str) -> None:
         functions = (*_ONE_ARGUMENT, *KINDS)
+        if name in (*functions, *TYPES, "range"):
+            return
+        if name in self.tensors:
+            raise DefinitionError(f"{name} is a tensor, not a function.", f"Write {name}[...].")
         remedy = did_you_mean(name, (*functions, *TYPES), f"The functions are {', '.join(functions)}.")
         raise DefinitionError(f"Unknown function {name}.", _OTHER_SPELLINGS.get(name, remedy))
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import ast
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,11 @@ from nautilus.errors import ArgumentError, DefinitionError
 from nautilus.ir import dtypes
 from nautilus.ir.dtypes import Number
 from nautilus.ir.expr import constant_value
+from nautilus.ir.index import Var
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Program
 from nautilus.lang import limits
-from nautilus.lang.build import common_type, convert
+from nautilus.lang.build import Operand, common_type, convert
 from nautilus.lang.extents import Extents
 from nautilus.lang.formula import Formula, at_line, check_size, excerpt, subscripts_of
 from nautilus.lang.literals import literal
@@ -200,22 +201,23 @@ class _Reader:
             self._introduce(name, left.lineno)
         self._check_order(name, right)
         names = self._left_indices(name, left)
-        formula = Formula(self.constants, self.tensors)
-        extents = Extents(right, formula)
+        extents = Extents(right, Formula(self.constants, self.tensors))
         self.read.update(tensor.name for tensor in extents.tensors)
         self.read.update((extents.uses.keys() - names) & self.tensors.keys())  # scalars, named bare
         summed = extents.of_summed(names, is_sum)
+
+        def build(shape: Sequence[int]) -> tuple[list[Var], Operand]:
+            formula = Formula(self.constants, self.tensors)
+            axes = [formula.bind(*axis) for axis in zip(names, shape, strict=True)]
+            loops = [Loop(formula.bind(*axis)) for axis in summed.items()]
+            value = formula.read(right)
+            if is_sum:
+                value = convert(value, dtypes.arithmetic_type(common_type(value)))
+            return axes, reduction("sum", value, loops) if loops else value
+
         if declared:
             check_rank(declared, len(names))
-        shape = declared.shape if declared else extents.of_left_side(name, names)
-
-        axes = [formula.bind(*axis) for axis in zip(names, shape, strict=True)]
-        loops = [Loop(formula.bind(*axis)) for axis in summed.items()]
-        value = formula.read(right)
-        if loops:
-            value = reduction("sum", value, loops)
-        elif is_sum:
-            value = convert(value, dtypes.arithmetic_type(common_type(value)))
+        axes, value = build(declared.shape if declared else extents.of_left_side(name, names, build))
         self.tensors[name] = define(name, axes, value, declared.dtype if declared else None, left.lineno)
 
     def _check_order(self, stage: str, right: ast.expr) -> None:

@@ -119,10 +119,10 @@ def test_values(formula, expected):
     assert run(text, X=[10, 20, 30, 40, 50, 60], L=[2, -1, 6, 0, 5, -128]).tolist() == expected
 
 
-DECLARATIONS = "".join(
-    f"{name}: {dtype}[4]\n"
-    for name, dtype in zip("dfhbliscp", "f64 f32 f16 bf16 i64 i32 i8 u8 bool".split(), strict=True)
-)
+DECLARATIONS = """
+d: f64[4]; f: f32[4]; h: f16[4]; b: bf16[4]
+l: i64[4]; i: i32[4]; s: i8[4]; c: u8[4]; p: bool[4]
+"""
 
 
 @pytest.mark.parametrize(
@@ -130,15 +130,15 @@ DECLARATIONS = "".join(
     {
         "b[k]": "bfloat16", "b[k] + b[k]": "float32", "-h[k]": "float32", "b[k] * d[k]": "float64",
         "s[k] + c[k]": "int32", "p[k] + p[k]": "int32", "l[k] + i[k]": "int64", "l[k] * h[k]": "float32",
-        "d[k] * 0.1": "float64", "l[k] + 1": "int64", "i[k] * 0.5": "float32", "k": "int32", "k / 2": "float32",
+        "d[k] * 0.1": "float64", "l[k] + 1": "int64", "i[k] * 0.5": "float32", "k": "int32",
         "l[k] / l[k]": "float32", "exp(i[k])": "float32", "floor(i[k])": "int32", "i[k] ** 2": "int32",
         "i[k] ** -1": "float32", "max(b[k], b[k])": "bfloat16", "max(h[k], 0)": "float16",
         "min(h[k], b[k])": "float32", "h[k] if k < 2 else -inf": "float16", "c[k] if p[k] else 0": "uint8",
         "c[k] if p[k] else -1": "int32", "b[k] if p[k] else (0 if k else 1.5)": "bfloat16",
-        "1 if p[k] else 0.5": "float32", "f[k] < 1": "bool", "p[k] & (k > 1)": "bool", "f[k] and i[k]": "bool",
+        "1 if p[k] else 0.5": "float32", "f[k] < 1": "bool", "p[k] & (k > 1)": "bool",
         "sum(h[k] for j in range(3))": "float32", "sum(p[k] for j in range(3))": "int32",
         "max(b[k] for j in range(3))": "bfloat16", "argmax(d[k] for j in range(3))": "int32",
-        "half(d[k])": "float16", "h[l[k]]": "float16",
+        "k / 2": "float32", "f[k] and i[k]": "bool", "half(d[k])": "float16", "h[l[k]]": "float16",
     }.items(),
 )  # fmt: skip
 def test_types(formula, dtype):

@@ -121,6 +121,10 @@ def test_einsum_agrees_with_numpy(equation, shapes):
 
 
 def test_einsum_as_notation_reads_like_a_sample():
-    assert nt.einsum_notation("“ik,kj→ij”", {"k": 8}) == (
-        "# einsum ik,kj->ij\nI, K, J = 256, 8, 256\nA: float32[I, K]\nB: float32[K, J]\nC[i, j] += A[i, k] * B[k, j]\n"
-    )
+    assert nt.einsum_notation("“ik,kj→ij”", {"k": 8}).splitlines() == [
+        "# einsum ik,kj->ij",
+        "I, K, J = 256, 8, 256",
+        "A: float32[I, K]",
+        "B: float32[K, J]",
+        "C[i, j] += A[i, k] * B[k, j]",
+    ]
