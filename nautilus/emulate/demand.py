@@ -49,7 +49,7 @@ def demands(output: Tensor, box: Box) -> dict[Tensor, Box]:
                 needed = tuple(
                     _reach(at, values, n) for at, n in zip(load.indices, source.shape, strict=True)
                 )
-                boxes[source] = tuple(map(_union, boxes.get(source, needed), needed))
+                boxes[source] = tuple(map(_union, boxes[source], needed)) if source in boxes else needed
     return {tensor: boxes[tensor] for tensor in in_order([output]) if tensor in boxes}
 
 
@@ -93,6 +93,8 @@ def _reach(subscript: Index, values: Mapping[Var, Coordinates], extent: int) -> 
     box = tuple(values[var] for var in variables)
     if not extent or 0 in shape_of(box):
         return range(min(extent, 1))
+    if isinstance(var := subscript.atom, Var) and subscript.lo >= 0 and subscript.hi < extent:
+        return values[var]
     if subscript.children or math.prod(shape_of(box)) > _MOST_COMBINATIONS:
         first, last = (min(max(end, 0), extent - 1) for end in (subscript.lo, subscript.hi))
         return range(first, last + 1)
@@ -101,15 +103,17 @@ def _reach(subscript: Index, values: Mapping[Var, Coordinates], extent: int) -> 
 
 
 def _union(left: Coordinates, right: Coordinates) -> Coordinates:
-    if left is right:
+    if isinstance(left, range) and isinstance(right, range) and left == right:
         return left
     if len(left) + len(right) > _MOST_COMBINATIONS:
-        return range(min(left[0], right[0]), max(left[-1], right[-1]) + 1)
+        ends = [int(each[end]) for each in (left, right) if len(each) for end in (0, -1)]
+        return range(min(ends), max(ends) + 1)
     return _tidy(np.concatenate([*grid((left,)), *grid((right,))]))
 
 
 def _tidy(coordinates: Value) -> Coordinates:
-    distinct = np.unique(coordinates)
+    ordered = np.sort(coordinates, axis=None)  # `np.unique` hashes, which is far slower on these
+    distinct = ordered[np.diff(ordered, prepend=-1) > 0]
     if distinct.size and distinct[-1] - distinct[0] + 1 == distinct.size:
         return range(distinct[0], distinct[-1] + 1)
     return distinct

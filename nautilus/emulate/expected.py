@@ -62,14 +62,24 @@ class Expected:
 
 
 def expect(
-    program: Program, inputs: Sequence[Value], *, tf32: bool = False, strict: bool = False, seed: int = 0
+    program: Program,
+    inputs: Sequence[Value],
+    *,
+    tf32: bool = False,
+    strict: bool = False,
+    longest_chain: float = math.inf,
+    seed: int = 0,
 ) -> list[Expected]:
-    """One for each output. `tf32` and `strict` say which freedoms the kernel has; `seed` picks the places."""
+    """One for each output. `tf32` and `strict` say which freedoms the kernel has; `seed` picks the places.
+
+    Millions of float32 terms that are added one by one lose most of their digits, which the tolerance allows.
+    `longest_chain` narrows it, for kernels known to add no more than so many terms to any one running sum.
+    """
     check_arrays(program.inputs, inputs)
     random, expectations = np.random.default_rng(seed), []
     for output in program.outputs:
         box = _choose_places(output, random)
-        values, errors = estimate(program, inputs, output, box, Freedoms(tf32, strict))
+        values, errors = estimate(program, inputs, output, box, Freedoms(tf32, strict, longest_chain))
         places = np.ravel(np.ravel_multi_index(grid(box), output.shape)) if values.size else np.arange(0)
         tolerance = np.broadcast_to(errors, values.shape).ravel()
         expectations.append(

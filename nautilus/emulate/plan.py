@@ -34,7 +34,8 @@ Blocks = Literal["first", "last", "edges"] | Sequence[Sequence[int]] | None
 # is counted as so many more threads; a lone thread works on scalars, which is cheaper.
 WORK_LIMIT = 10**11
 _CALL_COST, _SCALAR_CALL_COST = 2000, 1000
-_ACCESS_COSTS = {"local": 1, "global": 6, "shared": 30}  # in operations, checks included
+_LOAD_COSTS = {"local": 1, "global": 6, "shared": 30}  # in operations, checks included
+_STORE_COSTS = {"local": 1, "global": 40, "shared": 60}
 _CHEAP_WORK = WORK_LIMIT // 50
 
 _BATCH_THREADS = 1 << 14  # so that a value stays in the processor's cache
@@ -63,7 +64,7 @@ class Plan:
     def work(self) -> int:
         threads = len(self.chosen) * self.launch.threads
         calls = len(self.batches) * (_SCALAR_CALL_COST if threads == 1 else _CALL_COST)
-        return max(_operations(self.launch.body), _ACCESS_COSTS["shared"]) * (threads + calls)
+        return max(_operations(self.launch.body), _LOAD_COSTS["shared"]) * (threads + calls)
 
 
 def plan_launches(module: Module, blocks: Blocks) -> list[Plan]:
@@ -129,9 +130,9 @@ def _operations(block: Block) -> int:
 def _access_cost(statement: Statement) -> int:
     match statement:
         case Store(buffer):
-            return _ACCESS_COSTS[buffer.scope]
+            return _STORE_COSTS[buffer.scope]
         case Copy(target, _, source, _, count):
-            return count * (_ACCESS_COSTS[target.scope] + _ACCESS_COSTS[source.scope])
+            return count * (_STORE_COSTS[target.scope] + _LOAD_COSTS[source.scope])
     return 0
 
 
@@ -141,7 +142,7 @@ def _expression_cost(root: Expr) -> int:
     for node in walk(root):
         own = int(bool(node.children))
         if isinstance(node, Load) and isinstance(node.source, Buffer):
-            own = _ACCESS_COSTS[node.source.scope]
+            own = _LOAD_COSTS[node.source.scope]
         costs[node] = own + sum(costs[child] for child in node.children)
     return costs[root]
 

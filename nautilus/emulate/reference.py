@@ -14,16 +14,18 @@ import numpy as np
 
 from nautilus.emulate.arguments import check_arrays
 from nautilus.emulate.bounds import Estimate, cast_error, distance, held_cast, held_type, operator_error
-from nautilus.emulate.demand import Box, demands, grid, shape_of, whole
+from nautilus.emulate.demand import Box, cost, demands, grid, shape_of, whole
 from nautilus.emulate.semantics import OPERATORS, Value
 from nautilus.emulate.sums import Freedoms, SumError, can_contract, contract, operands_of
+from nautilus.errors import LimitError
 from nautilus.ir.expr import COMBINERS, Const, Load, Op, Reduce, identity, op
 from nautilus.ir.index import Index, Var
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Program, Tensor
 
-PIECE = 1 << 18  # elements of an array while it is worked on
-MOST_KEPT = 1 << 25  # elements of intermediates, all together
+PIECE = 1 << 17  # elements of an array while it is worked on
+MOST_KEPT = 1 << 25  # elements of an intermediate, unless the result has more
+WORK_LIMIT = 2e10  # elementwise operations for one output
 
 
 def evaluate(program: Program, inputs: Sequence[Value]) -> list[Value]:
@@ -36,19 +38,32 @@ def estimate(
     program: Program, inputs: Sequence[Value], output: Tensor, box: Box, freedoms: Freedoms | None = None
 ) -> Estimate:
     """`box` of `output`. With `freedoms`, also how far a kernel that takes them may be from it."""
-    evaluator, room = _Evaluator(freedoms), MOST_KEPT
+    if (work := cost(output, box)) > WORK_LIMIT:
+        cause = f"The reference for {output.name} takes {work:.1e} operations; its limit is {WORK_LIMIT:.0e}."
+        raise LimitError(cause, "Check it at smaller sizes.", output.line)
+    evaluator = _Evaluator(freedoms)
     for tensor, array in zip(program.inputs, inputs, strict=True):
         evaluator.kept[tensor] = whole(tensor), Estimate(np.ravel(array))
+    boxes, room = demands(output, box), max(MOST_KEPT, math.prod(shape_of(box)))
+    stored = [tensor for tensor, needed in boxes.items() if math.prod(shape_of(needed)) <= room]
+    last_reader = {operand: tensor for tensor in stored for operand in _stored_operands(tensor, stored)}
     with np.errstate(all="ignore"):
-        intermediates = list(demands(output, box).items())[:-1]
-        keep = set()
-        for tensor, needed in sorted(intermediates, key=lambda item: math.prod(shape_of(item[1]))):
-            if (room := room - math.prod(shape_of(needed))) >= 0:
-                keep.add(tensor)
-        for tensor, needed in intermediates:
-            if tensor in keep:
-                evaluator.kept[tensor] = needed, evaluator.fill(tensor, needed)
-        return evaluator.fill(output, box)
+        for tensor in stored:
+            evaluator.kept[tensor] = boxes[tensor], evaluator.fill(tensor, boxes[tensor])
+            for operand, reader in last_reader.items():
+                if reader is tensor:
+                    del evaluator.kept[operand]
+    return evaluator.kept[output][1]
+
+
+def _stored_operands(tensor: Tensor, stored: list[Tensor]) -> set[Tensor]:
+    """Those that it reads, by itself or through intermediates that are computed again."""
+    reached, pending = set(), list(tensor.operands)
+    while pending:
+        if (operand := pending.pop()) not in reached:
+            reached.add(operand)
+            pending += () if operand in stored else operand.operands
+    return reached.intersection(stored)
 
 
 @dataclass

@@ -24,6 +24,7 @@ from nautilus.ir.thread import Buffer
 _ORIGIN_BITS = 20
 _NOBODY = -1
 _NOBODY_LOWEST = np.iinfo(np.int32).max
+_MOST_RECENT_READS = 256
 
 _DEEDS: dict[Kind, str] = {
     "read after write": "reads {element}, which {thread} has written since the last barrier",
@@ -64,6 +65,8 @@ class Ledger:
         self.committed = np.zeros(batch.shape, np.int64)  # how many groups each lane has closed
         self.in_flight: list[tuple[Value, Value, Value]] = []  # cells, their lanes, and those lanes' groups
         self.origins: dict[Origin, int] = {}
+        # Reads that passed, until a write or a barrier. A register tile repeats each many times.
+        self.recent_reads: dict[object, Value] = {}
         self.thread_stamps = (batch.lanes % launch.threads << _ORIGIN_BITS).astype(np.int32)
 
     def access(self, buffer: Buffer, places: Value, mask: Mask, origin: Origin) -> Access:
@@ -86,6 +89,7 @@ class Ledger:
 
     def note_write(self, access: Access, asynchronous: bool) -> None:
         cells = access.cells
+        self.recent_reads.clear()
         if self.in_flight:
             self._refuse("write in flight", access, self.copier[cells], own_too=True)
         if self._refuse("write after read", access, self.highest_reader[cells]):
@@ -114,6 +118,7 @@ class Ledger:
 
     def barrier(self, blocks: Value) -> None:
         """Orders all earlier accesses of these blocks before all later ones."""
+        self.recent_reads.clear()
         for record, nobody in (
             (self.writer, _NOBODY),
             (self.lowest_reader, _NOBODY_LOWEST),
@@ -150,6 +155,16 @@ class SharedMemory(Memory):
         self.starts = (blocks * ledger.block_bytes + buffer.start) // self.data.itemsize
 
     def read(self, offset: Value, mask: Mask, origin: Origin) -> Value:
+        if mask is not None or isinstance(offset, int) or len(offset) > 1:
+            return self._checked_read(offset, mask, origin)
+        recent, key = self.ledger.recent_reads, (self.number, offset.tobytes())
+        if key not in recent:
+            if len(recent) == _MOST_RECENT_READS:
+                recent.clear()
+            recent[key] = self._checked_read(offset, mask, origin)
+        return recent[key]
+
+    def _checked_read(self, offset: Value, mask: Mask, origin: Origin) -> Value:
         places = self.starts + self.in_bounds("reads", offset, mask, origin)
         access = self.ledger.access(self.buffer, places, mask, origin)
         self.ledger.note_read(access)

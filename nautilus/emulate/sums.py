@@ -16,6 +16,7 @@ from nautilus.ir.tensor import Tensor
 _HALVES = ("float16", "bfloat16")
 _TF32_ERROR = 2.0**-10  # of an operand, whose low bits the hardware cuts off
 _WORST_CASE_TERMS = 256
+_FAINT = 8  # roundoffs of the sum
 _DEVIATIONS = 4  # in units that are each at least 1.7 standard deviations
 
 
@@ -25,6 +26,7 @@ class Freedoms:
 
     tf32: bool = False
     strict: bool = False
+    longest_chain: float = math.inf  # of additions to one running sum
 
 
 def factors(term: Expr) -> list[Expr]:
@@ -87,6 +89,7 @@ class SumError:
     def __init__(self, reduction: Reduce, freedoms: Freedoms) -> None:
         self.dtype, self.freedoms = reduction.dtype, freedoms
         self.count = math.prod(axis.extent for axis in reduction.axes)
+        self.chain = min(self.count, freedoms.longest_chain)
         parts = _fused_factors(reduction.term)
         self.factor_count = max(len(parts), 1)
         self.half = next(filter(None, map(_half_type, parts)), None) if len(parts) > 1 else None
@@ -95,7 +98,8 @@ class SumError:
         self.inherited: Value = 0.0
         self.magnitudes: Value = 0.0
         self.squares: Value = 0.0
-        self.repeats = 0.0  # how many terms equal their neighbour
+        self.faint: Value = 0.0  # the share of terms that barely register in the sum
+        self.repeats = 0.0  # the chance that two terms are equal, times their number
 
     def add(self, operands: list[Estimate], lengths: tuple[int, ...], rank: int) -> None:
         sizes = [magnitude(operand.value) for operand in operands]
@@ -107,20 +111,32 @@ class SumError:
                 self.inherited = self.inherited + np.where(np.isnan(part), np.inf, part)
         if self.dtype in dtypes.FLOATS:
             self.magnitudes = self.magnitudes + contract(sizes, lengths, rank)
+            sizes = [_with_rank(size, len(lengths) + rank) for size in sizes]
+            self._count_faint_terms(sizes, lengths)
             if self.narrowed:
                 self.squares = self.squares + contract([size * size for size in sizes], lengths, rank)
                 sizes = [size.astype(dtypes.to_numpy(self.narrowed)) for size in sizes]
-            shares = [_repeated_share(_with_rank(size, len(lengths) + rank), lengths) for size in sizes]
+            shares = [_repeated_share(size, lengths) for size in sizes]
             self.repeats += math.prod(shares) * math.prod(lengths)
+
+    def _count_faint_terms(self, sizes: list[Value], lengths: tuple[int, ...]) -> None:
+        summed = tuple(range(len(lengths)))
+        for size in sizes:
+            likely_sum = self.chain * size.mean(axis=summed)
+            if len(sizes) == 1:
+                likely_sum = np.maximum(likely_sum, self.magnitudes * self.chain / self.count)
+            faint = (size > 0) & (size < _FAINT * ROUNDOFF[self.dtype] * likely_sum)
+            self.faint = self.faint + faint.mean(axis=summed) * math.prod(lengths) / self.count
 
     def bound(self, total: Value) -> Value:
         if self.dtype not in dtypes.FLOATS:
             return within_type(total, self.inherited, self.dtype)
-        n, roundoff = self.count, ROUNDOFF[self.dtype]
+        n, roundoff = self.chain, ROUNDOFF[self.dtype]
         # The worst case of n roundings would hide a dropped tile in a long sum. Roundings mostly cancel, and
-        # grow as √n. They go one way when terms repeat, and when the sum has outgrown its terms.
-        alike = math.sqrt(self.repeats / max(n, 1))
-        roundings = min(n, _WORST_CASE_TERMS + _DEVIATIONS * math.sqrt(n) + alike * n + n * n * roundoff)
+        # grow as √n. They go one way when terms repeat or are faint, and as the sum outgrows them all.
+        alike = math.sqrt(self.repeats / max(self.count, 1))
+        one_way = alike + self.faint + n * roundoff
+        roundings = np.minimum(n, _WORST_CASE_TERMS + _DEVIATIONS * math.sqrt(n) + one_way * n)
         relative = (roundings + 4 * (self.factor_count - 1)) * roundoff
         if self.dtype == "float32" and self.factor_count > 1 and not self.freedoms.strict:
             if self.half or self.freedoms.tf32:  # tensor cores do not round as they add, but cut bits off
@@ -167,11 +183,12 @@ def _is_input(factor: Expr) -> bool:
 
 
 def _repeated_share(sizes: Value, lengths: tuple[int, ...]) -> float:
-    """The share of nonzero entries that equal the one before, along the summed axis where that is highest."""
+    """The chance that two entries are equal and not zero, along the summed axis where that is highest."""
     shares = []
     for axis, length in enumerate(lengths):
         along = np.moveaxis(sizes, axis, 0)
         if len(along) > 1:
+            along = along[np.random.default_rng(0).permutation(len(along))]
             shares.append(np.mean((along[1:] == along[:-1]) & (along[1:] != 0)))
         elif length > 1:
             shares.append(1.0)

@@ -125,6 +125,13 @@ def test_a_writer_that_is_one_of_many_readers_races(writer):
     assert error.kind == "write after read"
 
 
+def test_a_read_that_is_repeated_after_a_barrier_counts_again():
+    mirror = (Declare(R), store(R, 0, load(S, 63 - t)))
+    assert (
+        fault(FILL, BARRIER, *mirror, BARRIER, store(Y, t, load(S, 63 - t)), FILL).kind == "write after read"
+    )
+
+
 def test_writes_race_within_a_statement_and_across_two():
     assert fault(store(S, t // 2, ONE)).kind == "write after write"
     assert fault(FILL, store(S, 63 - t, ONE)).kind == "write after write"

@@ -5,7 +5,7 @@ import pytest
 
 from nautilus import emulate
 from nautilus.emulate import expected, reference
-from nautilus.errors import ArgumentError
+from nautilus.errors import ArgumentError, LimitError
 from nautilus.lang import parse
 
 nan, inf = np.nan, np.inf
@@ -141,6 +141,12 @@ def test_numeric_rules(text, x, right, pieces):
     emulate.expect(program, inputs)[0].verify(np.array(right, program.outputs[0].dtype).ravel())
 
 
+def test_deep_formulas_and_long_chains_of_stages():
+    stages = "".join(f"t{n + 1}[i] = t{n}[i] + t{n}[1 - i]\n" for n in range(200))
+    program = parse(f"t0: f64[2]\n{stages}y[i] = t200[i]" + " + t200[i]" * 199)
+    assert emulate.evaluate(program, [np.ones(2)])[0].tolist() == [200 * 2.0**200] * 2
+
+
 def test_several_outputs():
     program = parse("x: f32[3]\nt[i] = x[i] + 1\ny[()] += t[k]\noutputs = t, y")
     t, y = emulate.evaluate(program, [np.float32([1, 2, 3])])
@@ -150,6 +156,12 @@ def test_several_outputs():
 def test_wrong_inputs_are_named():
     with pytest.raises(ArgumentError, match=r"x must be float32 of shape \(2, 3\)"):
         emulate.evaluate(parse("x: f32[2, 3]\ny[i] += x[i, k]"), [np.zeros((3, 2), np.float32)])
+
+
+def test_too_much_work_is_refused():
+    program = parse("x: f32[1000000]\ny[()] += exp(x[i] - x[j])")
+    with pytest.raises(LimitError, match="line 2: The reference for y"):
+        emulate.expect(program, emulate.sample_inputs(program))
 
 
 def test_places_of_a_huge_output_need_only_their_rows():

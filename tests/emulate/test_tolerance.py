@@ -86,6 +86,40 @@ def test_roundings_that_all_go_one_way_pass(n, value):
     check(program, [x], one_by_one(x))
 
 
+@pytest.mark.parametrize("period", [2, 7, 100])
+def test_terms_that_come_round_again_pass(period):
+    program = parse(f"X: f32[32, {period}]\ny[i] = sum(X[i, k % {period}] for k in range({period * 2000}))")
+    (x,) = emulate.sample_inputs(program)
+    check(program, [x], one_by_one(np.tile(x, 2000)))
+
+
+@pytest.mark.parametrize("n", [4096, 65536])
+@pytest.mark.parametrize("steepness", [2, 4, 6, 12])
+def test_faint_terms_that_the_sum_swallows_pass(steepness, n):
+    program = parse(
+        f"""
+        X: f32[8, {n}]
+        Y: f32[{n}, 4]
+        E[i, k] = exp({steepness} * X[i, k])
+        y[i] += E[i, k]
+        Z[i, j] += E[i, k] * Y[k, j]
+        """
+    )
+    x, y = emulate.sample_inputs(program)
+    plain, weighted = emulate.expect(program, [x, y])
+    plain.verify(one_by_one(np.exp(steepness * x)))
+    weighted.verify(one_by_one(np.exp(steepness * x)[:, None] * y.T).ravel())
+
+
+def test_a_limit_on_chains_narrows_a_very_long_sum():
+    program = parse("x: f32[2**22]\ny[()] += x[k]")
+    (x,) = emulate.sample_inputs(program)
+    partial_sums = one_by_one(x.reshape(1024, -1))
+    check(program, [x], one_by_one(partial_sums), longest_chain=4096)
+    with pytest.raises(CheckError):
+        check(program, [x], one_by_one(partial_sums[1:]), longest_chain=4096)
+
+
 def test_tf32_passes_only_where_asked_for():
     program = parse(PRODUCT.format("float32"), K=4096)
     inputs = emulate.sample_inputs(program)
@@ -98,7 +132,7 @@ def test_tf32_passes_only_where_asked_for():
 
 
 ATTENTION = """
-T = 1024
+T = 512
 Q: bf16[T, 64]
 K: bf16[T, 64]
 V: bf16[T, 64]
@@ -133,7 +167,7 @@ def test_attention(dtype):
     right = rolling_attention(*inputs)
     assert np.isfinite(check(program, inputs, right).tolerance).all()
     for wrong in (
-        rolling_attention(*inputs, skipped=512),
+        rolling_attention(*inputs, skipped=256),
         rolling_attention(*inputs, repair=False),
         np.nan_to_num(right),  # row 0 is wholly masked
     ):
