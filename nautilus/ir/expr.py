@@ -24,6 +24,8 @@ LOGICAL = ("and", "or", "not")
 FUNCTIONS = (
     "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "floor", "ceil",
 )  # fmt: skip
+# The hardware's approximations, on float32. Only the lowering brings them in.
+APPROXIMATE = ("fast_exp2", "fast_reciprocal")
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # argmax and argmin have none
 
 SYMBOLS = {

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from nautilus.ir import dtypes
 from nautilus.ir.expr import TRUE, Named, as_index
@@ -108,9 +108,10 @@ class Wait(Statement):
 
 @dataclass(frozen=True)
 class Barrier(Statement):
-    """Every thread of the block must arrive."""
+    """Every thread of the block must arrive; or within a role of `threads` threads, every one of those."""
 
     reason: str
+    threads: int | None = None
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,35 @@ class If(Statement):
 
 
 @dataclass(frozen=True)
+class Role:
+    name: str
+    threads: int  # whole warps
+    registers: int | None  # a thread's, if the role trades registers with the others (setmaxnreg)
+    body: Block
+
+
+@dataclass(frozen=True)
+class Roles(Statement):
+    """The block's threads, in order, part into roles that run side by side. Nothing follows this."""
+
+    roles: tuple[Role, ...]
+
+
+@dataclass(frozen=True)
+class Instruction(Statement):
+    """The base of the statements in `instructions`."""
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Tells the copy engine how to move boxes of a global buffer. It is a parameter of the launch."""
+
+    buffer: Buffer
+    box: tuple[int, ...]  # outermost axis first, as in the buffer's shape
+    swizzle: int  # 0, or the bytes of the box's rows
+
+
+@dataclass(frozen=True)
 class Launch:
     """One `__global__` function. `shuffle_xor(value, mask)` needs every lane of a warp to take part."""
 
@@ -144,6 +174,9 @@ class Launch:
     shared: tuple[Buffer, ...]  # two whose lives do not meet may overlap
     body: Block
     min_blocks: int = 1  # that an SM should hold; this caps the registers
+    tensor_maps: tuple[
+        TensorMap, ...
+    ] = ()  # further parameters; their buffers are in `reads` or `writes` too
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -184,6 +217,8 @@ def blocks_of(statement: Statement) -> tuple[Block, ...]:
             return (statement.body,)
         case If():
             return statement.body, statement.otherwise
+        case Roles(roles):
+            return tuple(role.body for role in roles)
     return ()
 
 
@@ -200,6 +235,9 @@ def expressions_of(statement: Statement) -> tuple[Expr, ...]:
             return tuple(bound for bound in (statement.start, statement.stop) if bound is not None)
         case If():
             return (statement.condition,)
+        case Instruction():
+            values = (x for value in vars(statement).values() for x in _as_tuple(value))
+            return tuple(value for value in values if isinstance(value, Expr))
     return ()
 
 
@@ -217,6 +255,8 @@ def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statem
             return replace(statement, body=change(statement.body))
         case If():
             return replace(statement, body=change(statement.body), otherwise=change(statement.otherwise))
+        case Roles(roles):
+            return replace(statement, roles=tuple(replace(role, body=change(role.body)) for role in roles))
     return statement
 
 
@@ -238,4 +278,18 @@ def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Sta
             return replace(statement, start=start and change(start), stop=stop and change(stop))
         case If():
             return replace(statement, condition=change(statement.condition))
+        case Instruction():
+            return replace(
+                statement, **{name: _changed(value, change) for name, value in vars(statement).items()}
+            )
     return statement
+
+
+def _as_tuple(value: object) -> tuple[object, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _changed(value: Any, change: Callable[[Expr], Expr]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_changed(item, change) for item in value)
+    return change(value) if isinstance(value, Expr) else value

@@ -1,0 +1,163 @@
+"""Thread IR's statements for tensor cores and for Hopper's copy engine. Each is one PTX instruction.
+
+An operand that is a `Load` stands for an address: the first of the elements that the instruction takes.
+Register operands are runs of a local buffer, in the order in which PTX lists the fragment's elements.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nautilus.ir.expr import Load
+from nautilus.ir.index import Index
+from nautilus.ir.node import Expr
+from nautilus.ir.thread import Buffer, Instruction, TensorMap
+
+# A whole warp executes these.
+
+
+@dataclass(frozen=True)
+class LoadMatrices(Instruction):
+    """ldmatrix: `count` (1, 2 or 4) matrices of 8 rows of 16 bytes. Lane l gives row l % 8 of matrix l // 8.
+
+    Each lane gets 4 bytes of each. Only 16-bit elements can be `transposed`.
+    """
+
+    registers: Load
+    row: Load
+    count: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class StoreMatrices(Instruction):
+    """stmatrix, the reverse of `LoadMatrices`."""
+
+    registers: Load
+    row: Load
+    count: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class WarpMultiply(Instruction):
+    """mma.sync into four float32: m16n8k16 on 16-bit floats, or m16n8k8 on float32 cut short to TF32."""
+
+    accumulator: Load
+    a: Load
+    b: Load
+
+
+# A whole warpgroup, four warps from a multiple of four, executes these.
+
+
+@dataclass(frozen=True)
+class MatrixLayout:
+    """The constant fields of a wgmma descriptor. The hardware applies the swizzle to the address."""
+
+    swizzle: int  # 32, 64 or 128 bytes
+    leading_bytes: int  # if transposed, from one panel of `swizzle` bytes to the next; else unused
+    stride_bytes: int  # from one group of 8 rows to the next
+    transposed: bool  # rows run along m or n, not along k
+
+
+@dataclass(frozen=True)
+class GroupMultiply(Instruction):
+    """wgmma.mma_async into n / 2 float32: m64 n k16 on 16-bit floats, or m64 n k8 on float32 as TF32.
+
+    `a` is in registers if it has no layout. It runs until a `GroupWait` covers it.
+    """
+
+    accumulator: Load
+    a: Load
+    b: Load
+    n: int
+    a_layout: MatrixLayout | None
+    b_layout: MatrixLayout
+    accumulate: Expr  # where false, the accumulator is overwritten, and need not have been written
+
+
+@dataclass(frozen=True)
+class GroupFence(Instruction):
+    """wgmma.fence: orders ordinary accesses to `registers` before the multiplications that follow."""
+
+    registers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class GroupCommit(Instruction):
+    """wgmma.commit_group."""
+
+
+@dataclass(frozen=True)
+class GroupWait(Instruction):
+    """wgmma.wait_group. The CUDA compiler must not move an access to `registers` across it."""
+
+    pending: int
+    registers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class ProxyFence(Instruction):
+    """fence.proxy.async: lets wgmma and the copy engine see what this thread wrote to shared memory."""
+
+
+# An mbarrier is an int64 in shared memory.
+
+
+@dataclass(frozen=True)
+class SignalInit(Instruction):
+    """mbarrier.init, and the fence that shows it to the copy engine."""
+
+    signal: Load
+    arrivals: int
+
+
+@dataclass(frozen=True)
+class SignalExpect(Instruction):
+    """mbarrier.arrive.expect_tx: one arrival, and the phase also awaits `nbytes` from the copy engine."""
+
+    signal: Load
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class SignalArrive(Instruction):
+    """A whole warp executes this: it synchronises, and then arrives once."""
+
+    signal: Load
+
+
+@dataclass(frozen=True)
+class SignalWait(Instruction):
+    """Waits until the phase of this parity has completed. On a fresh mbarrier, parity 1 passes at once."""
+
+    signal: Load
+    parity: Index
+
+
+# One thread executes these, for the whole block.
+
+
+@dataclass(frozen=True)
+class BulkLoad(Instruction):
+    """cp.async.bulk.tensor: the box at `corner`, outermost axis first, with zeros outside the tensor."""
+
+    target: Load
+    tensor_map: TensorMap
+    corner: tuple[Index, ...]
+    signal: Load
+
+
+@dataclass(frozen=True)
+class BulkStore(Instruction):
+    """The reverse, leaving out what is outside the tensor. It is committed as a group of its own."""
+
+    source: Load
+    tensor_map: TensorMap
+    corner: tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class BulkWait(Instruction):
+    """Waits until all of this thread's `BulkStore`s have read their shared memory."""
