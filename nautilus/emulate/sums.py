@@ -59,9 +59,9 @@ def operands_of(reduction: Reduce) -> list[Expr]:
 
 
 def can_contract(operands: list[Estimate]) -> bool:
-    """Not if a zero may meet a value that is not finite: were that zero a mask, the term would be 0."""
+    """Not with an infinity, whose terms may differ in sign; nor with a NaN that a zero of a mask may hide."""
     return all(
-        np.isfinite(one.value).all() or np.all(other.value)
+        np.isfinite(one.value).all() or (not np.isinf(one.value).any() and np.all(other.value))
         for one, other in itertools.permutations(operands, 2)
     )
 

@@ -126,6 +126,7 @@ def test_whole_and_at_places(case, pieces, monkeypatch):
             [1, nan],
             [[0, 0], [0, 1]],
         ),
+        ("x: f32[2]\ny: f32[2]\ny[i] = sum(x[k] / i for k in range(2))", [2, -1], [nan, 1]),
         ("x: f16[4096]\ny: f16[()]\ny[()] += x[k]", [1] * 4096, 4096),
         ("x: f32[1]\nt: bf16[1]\nt[i] = x[i] + 1\ny[i] = t[i] - 256", [256], [0]),
         ("x: f32[1]\nt: f32[1]\nt[i] = x[i] + 1\ny[i] = t[i] - x[i]", [2**30], [1]),
