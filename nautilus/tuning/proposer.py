@@ -47,7 +47,7 @@ class Proposer:
         self._samplings = len(earlier)
         if not self._guided:
             return []
-        warm = self._admit(list(filter(self._space.accepts, map(self._adapted, hints))))
+        warm = self._admit([point for hint in hints for point in self._mended(self._adapted(hint))])
         for draft in warm:
             self._chooser.withdraw(draft.knobs)
         self._admit([*self._space.starts(), *self._sample(min(_FIRST_SAMPLES, self._plan.trials))])
@@ -114,6 +114,10 @@ class Proposer:
             if point in self._scout:
                 self._scout.withdraw(point)
         return admitted
+
+    def _mended(self, point: Knobs) -> list[Knobs]:
+        """The point itself if the rules accept it, else a neighbour that they do, if there is one."""
+        return [point] if self._space.accepts(point) else self._space.neighbours(point)[:1]
 
     def _adapted(self, point: Knobs) -> Knobs:
         """The nearest point that has exactly this space's knobs and choices."""

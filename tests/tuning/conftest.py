@@ -1,0 +1,40 @@
+import importlib
+import os
+from pathlib import Path
+
+import pytest
+
+from nautilus import lang
+from nautilus.target import cuda
+from nautilus.tuning import Store, pose
+
+PRODUCT = """
+M, N, K = 64, 64, 64  # sizes
+A: float32[M, K]
+B: float32[K, N]
+C[i, j] += A[i, k] * B[k, j]
+"""
+
+
+@pytest.fixture
+def store():
+    return Store()
+
+
+@pytest.fixture
+def product():
+    return lambda target="h100", **sizes: pose(lang.parse(PRODUCT, **sizes), cuda(target))
+
+
+@pytest.fixture
+def stand_ins(monkeypatch, tmp_path):
+    folder = str(Path(__file__).parent)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+    return importlib.import_module("stand_ins")
+
+
+@pytest.fixture
+def cues(stand_ins, tmp_path, monkeypatch):
+    monkeypatch.setattr("nautilus.tuning.site.user_cache_path", lambda *names, **options: tmp_path)
+    return stand_ins.Cues(tmp_path)
