@@ -29,7 +29,7 @@ from nautilus.ir.expr import (
     op,
     walk,
 )
-from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder
+from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder, Var
 from nautilus.ir.names import identifier
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
@@ -189,8 +189,9 @@ def _upper_side(condition: Expr) -> Expr | None:
 
 
 class _Setter:
-    def __init__(self, body: Expr, names: Mapping[Tensor, str]) -> None:
+    def __init__(self, body: Expr, names: Mapping[Tensor, str], axes: Mapping[Var, str]) -> None:
         self.names = names
+        self.axes = {axis: _name(name) for axis, name in axes.items()}
         self.pieces: dict[Expr, _Piece] = {}
         for node in walk(body):
             self.pieces[node] = self._piece(node)
@@ -247,15 +248,16 @@ class _Setter:
             case Quotient(operand, divisor) | Remainder(operand, divisor):
                 name = "floordiv" if isinstance(atom, Quotient) else "mod"
                 return _operator(name, self._index(operand), _Piece(str(divisor)))
-        return _Piece(_name(atom.text))
+        assert isinstance(atom, Var)
+        return _Piece(self.axes[atom])
 
     def _reduction(self, node: Reduce) -> _Piece:
         is_series = node.kind in ("sum", "prod")
         sign = rf"\operatorname*{{{node.kind}}}" if node.kind.startswith("arg") else rf"\{node.kind}"
         if is_series and node.where is TRUE:
-            signs = " ".join(f"{sign}_{{{_name(axis.name)}=0}}^{{{axis.extent - 1}}}" for axis in node.axes)
+            signs = " ".join(f"{sign}_{{{self.axes[axis]}=0}}^{{{axis.extent - 1}}}" for axis in node.axes)
         else:
-            rows = [rf"0 \leq {_name(axis.name)} < {axis.extent}" for axis in node.axes]
+            rows = [rf"0 \leq {self.axes[axis]} < {axis.extent}" for axis in node.axes]
             rows += [self.pieces[part].text for part in conjuncts(node.where)]
             stacked = r" \\ ".join(f"{{{row}}}" for row in rows)
             signs = rf"{sign}_{{\substack{{{stacked}}}}}" if len(rows) > 1 else f"{sign}_{stacked}"
@@ -271,5 +273,5 @@ def latex(tensor: Tensor, names: Mapping[Tensor, str]) -> str:
         return rf"{_name(name)} \in \text{{{tensor.dtype}}}^{{{shape}}}"
     if isinstance(body, Op) and body.name == "cast" and body.dtype in dtypes.FLOATS:
         (body,) = body.operands  # rounding to the declared type
-    left = _subscripted(name, [_name(axis.name) for axis in tensor.axis])
-    return f"{left} = {_Setter(body, names).pieces[body].text}"
+    setter = _Setter(body, names, tensor.axis_names)
+    return f"{_subscripted(name, [setter.axes[axis] for axis in tensor.axis])} = {setter.pieces[body].text}"

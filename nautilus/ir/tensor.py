@@ -36,6 +36,12 @@ class Tensor:
         return tuple(dict.fromkeys(axis for node in nodes if isinstance(node, Reduce) for axis in node.axes))
 
     @cached_property
+    def axis_names(self) -> dict[Var, str]:
+        """The identifier under which each axis appears in the notation, in schedules and in traces."""
+        namer = Namer()
+        return {axis: namer(identifier(axis.name)) for axis in (*self.axis, *self.reduce_axis)}
+
+    @cached_property
     def operands(self) -> tuple[Tensor, ...]:
         sources = dict.fromkeys(load.source for load in loads(self.body)) if self.body else {}
         return tuple(source for source in sources if isinstance(source, Tensor))

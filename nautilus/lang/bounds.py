@@ -70,6 +70,8 @@ def _check_subscript(source: Tensor, position: int, subscript: Expr, guard: Expr
     subject = f"The subscript {subscript} of {source.name}"
     room = f"axis {position} of {source.name} has {count_of(extent, 'element')}"
     remedy = f"Change a size, or guard the read: {source.name}[...] if 0 <= {subscript} < {extent} else 0"
+    if subscript.dtype == "int64":
+        remedy += ". In the guard, write int64(...) around each index, or it wraps past int32."
     unproved = DefinitionError(f"{subject} cannot be proved to stay in range: {room}.", remedy)
     try:
         escape = _find_escape(subscript, extent, guard)

@@ -28,7 +28,6 @@ from nautilus.ir.expr import (
     walk,
 )
 from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder, Var
-from nautilus.ir.names import Namer, identifier
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Program, Tensor
 from nautilus.lang.build import LARGEST_EXPANDED_POWER, Choice, Operand, apply, common_type, convert
@@ -80,9 +79,7 @@ class _Printer:
     """Gives each node a short spelling, which becomes the node when converted to the node's type."""
 
     def __init__(self, stage: Tensor, tensors: Mapping[Tensor, str]) -> None:
-        namer = Namer()
-        self.axes = {axis: namer(identifier(axis.name)) for axis in (*stage.axis, *stage.reduce_axis)}
-        self.tensors = tensors
+        self.axes, self.tensors = stage.axis_names, tensors
         self.hidden = {*self.axes.values(), *tensors.values()}
         self.short: dict[Expr, _Spelling] = {}
 

@@ -45,6 +45,7 @@ def plain_lines(text: str) -> str:
 
 def as_typed(text: str) -> str:
     """With what word processors and web pages put in turned back into what a keyboard gives."""
+    text = re.sub("\x1b\\[[0-9;]*m", "", text)  # colours, copied from a terminal
     text = re.sub("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", lambda power: f"**{power[0].translate(_SUPERSCRIPTS)}", text)
     text = text.translate({ord(character): _keyboard(character) for character in set(text)})
     lines = (
@@ -83,8 +84,8 @@ def statements(text: str) -> list[ast.stmt]:
 def _explained(error: SyntaxError) -> Exception:
     if "too many nested" in error.msg:
         return LimitError("The formula is past the limit on nesting, 200 brackets.", line=error.lineno)
-    written = (error.text or "").strip()
-    remedy = f"The line reads: {written}" if 0 < len(written) <= 120 else ""
+    written = " ".join((error.text or "").split())
+    remedy = f"The line reads: {written}" if written.isprintable() and 0 < len(written) <= 120 else ""
     if "[]" in written.replace(" ", ""):
         remedy = "A scalar is declared s: float32[()] and read as s[()]."
     cause = error.msg if error.msg.endswith((".", "?")) else f"{error.msg}."

@@ -43,6 +43,8 @@ class Schedule:
                     self.names[piece.tensor] = self._namer(piece.tensor.name)
                 self.stages.append(Stage(self, self.names[piece.tensor], piece.tensor, piece.formula))
                 self.stages[-1].compared = piece.compared
+                for loop in self.stages[-1].tree.roots:
+                    loop.name = tensor.axis_names[loop.axis] if loop.axis else loop.name
 
     # Looking things up
 

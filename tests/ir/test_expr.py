@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nautilus.ir import dtypes
-from nautilus.ir.expr import Const, cast, const, exponent_of, named, op, slack, substitute
+from nautilus.ir.expr import Const, all_of, cast, conjuncts, const, exponent_of, named, op, slack, substitute
 from nautilus.ir.index import Index, Var, index
 
 A, B = Var("a", 6), Var("b", 4, lo=-1)
@@ -99,3 +99,12 @@ def test_powers_are_recognised():
     square = op("mul", x, x)
     products = x, square, op("mul", square, x), op("mul", square, y), op("mul", op("mul", y, x), x)
     assert [exponent_of(product) for product in (*products, op("mul", square, square))] == [1, 2, 3, 1, 1, 2]
+
+
+def test_long_conjunctions_and_deep_functions_are_cheap_to_read():
+    tests = tuple(named("test", "bool") for _ in range(2000))
+    assert conjuncts(all_of(tests)) == tests
+    x = named("x", "float32")
+    for _ in range(100):
+        x = op("exp", x)
+    assert repr(x) == "exp(" * 100 + "x" + ")" * 100

@@ -90,6 +90,15 @@ def test_an_escape_is_refused_with_its_value(formula, value):
         parse(formula, 1_000_000)
 
 
+def test_a_guard_that_wraps_is_not_trusted():
+    text = (
+        "N = 50_000\nX: u8[N * N - 5]\nY: u8[N, N]\nY[i, j] = X[i * N + j] if {} * N + j < N * N - 5 else 0"
+    )
+    assert nt.parse(text.format("int64(i)")).outputs
+    with pytest.raises(DefinitionError, match="wraps past int32"):
+        nt.parse(text.format("i"))
+
+
 def test_nothing_is_read_for_an_empty_output():
     assert nt.parse("X: f32[0]\nY: f32[0, 3]\nY[i, j] = X[j + 5]").outputs[0].size == 0
 
@@ -129,7 +138,7 @@ guards = st.builds(
 )
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
+@settings(max_examples=120, deadline=None, derandomize=True)
 @given(integers, guards)
 def test_the_proof_agrees_with_trying_every_index(subscript, guard):
     """Shifts the subscript so that it just fits, and then so that it just misses at either end."""

@@ -79,6 +79,7 @@ SAVED = {
     "no-break and zero-width spaces": DENSE.replace(" ", "\u00a0\u200b"),
     "full-width punctuation": DENSE.replace(",", "，").replace(":", "：").replace("(", "（"),
     "no last newline, and Ctrl-Z": DENSE.rstrip() + "\x1a",
+    "colours": "\x1b[32m" + DENSE + "\x1b[0m",
     "code fence": DENSE + "```\n",
 }
 

@@ -6,6 +6,7 @@ from nautilus.ir.expr import Load
 from nautilus.ir.index import Index, Var
 from nautilus.ir.names import identifier
 from nautilus.ir.tensor import Program
+from nautilus.schedule import Schedule
 from tests.programs import programs
 
 
@@ -106,6 +107,17 @@ def test_axes_of_one_name_are_told_apart():
     Y = nt.compute(3, lambda i: nt.sum(X[rows, columns] * i, axis=[rows, columns]), name="Y")
     assert "sum(X[i_2, i_3] * i for i_2 in range(4) for i_3 in range(5))" in nt.to_notation(Program((X, Y)))
     assert_round_trip(Program((X, Y)), same_axis_names=False)
+
+
+def test_a_trace_replays_on_the_printed_program_when_axes_share_a_name():
+    X = nt.placeholder((4, 6), name="X")
+    first, second = nt.reduce_axis(6), nt.reduce_axis(6)
+    Y = nt.compute(4, lambda i: nt.sum(X[i, first], axis=first) / nt.max(X[i, second], axis=second), name="Y")
+    schedule = Schedule([Y])
+    schedule["Y_max"].split(second, factor=2)
+    replayed = Schedule.from_json(nt.parse(nt.to_notation(Program((X, Y)))).outputs, schedule.to_json())
+    assert replayed.to_python() == schedule.to_python()
+    assert '"k_2"' in replayed.to_python()
 
 
 def test_a_shared_reduction_and_a_shared_axis_stay_shared():
