@@ -1,5 +1,7 @@
 """Prints one launch as a `__global__` function, each line with the origin of its statement."""
 
+import re
+from collections import Counter
 from typing import NamedTuple
 
 from nautilus.codegen.addresses import is_scalar
@@ -38,10 +40,15 @@ class LaunchPrinter:
         self._depth = 0
         self._origin = Origin(launch.name)
 
-        self._used: set[Var] = set()
+        self._built_ins = {
+            var: f"{unit}.{axis}"
+            for unit, variables in (("blockIdx", launch.block_index), ("threadIdx", launch.thread_index))
+            for axis, var in zip("xyz", variables, strict=True)
+        }
+        self._uses: Counter[Var] = Counter()
         self._vectorised: set[Buffer] = set()
         for statement in thread.statements(launch.body):
-            self._used.update(*(x.vars for x in thread.expressions_of(statement)))
+            self._uses.update(var for x in thread.expressions_of(statement) for var in x.vars)
             if isinstance(statement, thread.Copy) and statement.count > 1:
                 self._vectorised |= {statement.source, statement.target}
 
@@ -80,21 +87,20 @@ class LaunchPrinter:
             self._write_with_remark(declaration, describe_shape(buffer.shape))
 
     def _hardware_indices(self) -> None:
-        facts = []
-        for unit, variables in (("block", self._launch.block_index), ("thread", self._launch.thread_index)):
-            for axis, var in zip("xyz", variables, strict=True):
-                if var in self._used:
-                    built_in = f"{unit}Idx.{axis}"
-                    wish = f"{unit}_{axis}" if var.name == built_in else var.name
-                    self._write(f"const {self._indices.declare(var, wish, natural=True)} = {built_in};")
-                    facts.append(f"{self._names[var]} < {var.extent}u")
-        if facts:
-            assumption = f"__builtin_assume({' && '.join(facts)});"
-            self._write_with_remark(assumption, "so that / and % need no fix-up for a sign")
+        """One that the program only gives another name is declared there instead."""
+        renamed = {let.value for let in self._launch.body if isinstance(let, thread.Let)}
+        for var, built_in in self._built_ins.items():
+            if self._uses[var] > (index(var) in renamed):
+                self._hardware_index(var, re.sub(r"Idx\.", "_", var.name), built_in)
+
+    def _hardware_index(self, var: Var, wish: str, built_in: str) -> None:
+        self._write(f"const {self._indices.declare(var, wish, natural=True)} = {built_in};")
+        # Only an unsigned bound, on one variable at a time, spares its divisions the fix-up for a sign.
+        self._write(f"__builtin_assume({self._names[var]} < {var.extent}u);")
 
     def _statements(self, block: Block) -> None:
         outer = self._origin
-        for statement in block:
+        for statement in _comments_first(block):
             self._origin = statement.origin
             if not thread.blocks_of(statement) or (isinstance(statement, thread.For) and statement.unroll):
                 for declaration in self._addresses.declare_pointers(statement, self._launch.reads):
@@ -117,6 +123,8 @@ class LaunchPrinter:
                 self._write(comment(text))
             case thread.Declare(buffer):
                 self._declare(buffer)
+            case thread.Let(Var() as name, Index(atom=Var() as var)) if var not in self._names:
+                self._hardware_index(name, name.name, self._built_ins[var])
             case thread.Let():
                 self._let(statement)
             case thread.Store():
@@ -226,6 +234,19 @@ class LaunchPrinter:
             else:
                 self._write(comment(remark))
         self._write(code)
+
+
+def _comments_first(block: Block) -> list[Statement]:
+    """A phase's comment goes above the declarations that lead up to it."""
+    ordered: list[Statement] = []
+    for statement in block:
+        place = len(ordered)
+        while (
+            isinstance(statement, thread.Comment) and place and isinstance(ordered[place - 1], thread.Declare)
+        ):
+            place -= 1
+        ordered.insert(place, statement)
+    return ordered
 
 
 def _describe_extents(extents: tuple[int, ...]) -> str:

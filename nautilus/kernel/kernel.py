@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nautilus import codegen, emulate, runtime
+from nautilus import analysis, codegen, emulate, runtime
 from nautilus.codegen.names import ascii_name
 from nautilus.errors import ArgumentError
 from nautilus.ir.tensor import Program, Tensor
@@ -28,8 +28,9 @@ class LaunchFacts:
     grid: tuple[int, ...]
     block: tuple[int, ...]
     shared_bytes: int
-    registers: int | None  # the compiler's figures for one thread; None where there is no compiler
-    spilled_bytes: int | None
+    registers: int  # of one thread
+    spilled_bytes: int
+    estimated: bool  # those two are the compiler's own figures, unless there is no compiler
 
 
 def build(
@@ -93,13 +94,16 @@ class Kernel:
 
     @cached_property
     def launches(self) -> tuple[LaunchFacts, ...]:
-        can_compile = self.target.platform == "cuda" and runtime.has_compiler()
-        facts = []
-        for launch in runtime.plan(self.lowered.module, self.printed.symbols).launches:
-            used = self.compiled.resources[launch.symbol] if can_compile else None
-            figures = (used.registers, used.spilled_bytes) if used else (None, None)
-            facts.append(LaunchFacts(launch.symbol, launch.grid, launch.block, launch.shared_bytes, *figures))
-        return tuple(facts)
+        module, symbols = self.lowered.module, self.printed.symbols
+        estimated = self.target.platform != "cuda" or not runtime.has_compiler()
+        if estimated:
+            uses = [(x.registers, x.spilled_bytes) for x in analysis.count(module, self.target).launches]
+        else:
+            uses = [(x.registers, x.spilled_bytes) for x in map(self.compiled.resources.__getitem__, symbols)]
+        return tuple(
+            LaunchFacts(symbol, launch.grid, launch.block, launch.shared_bytes, *use, estimated)
+            for launch, symbol, use in zip(module.launches, symbols, uses, strict=True)
+        )
 
     def standalone(self, file_name: str, timing: str | None = None) -> str:
         """The text that `export` writes to a file of that name."""
@@ -109,7 +113,7 @@ class Kernel:
         )
 
     def export(self, path: str | os.PathLike[str], timing: str | None = None) -> Path:
-        """Writes one file that needs only the CUDA toolkit. `timing` replaces the header's words on speed."""
+        """Writes one file that needs only the CUDA toolkit. `timing` replaces the header's estimate."""
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"export takes the path of a file, not {type(path).__name__}.")
         path = Path(path)
@@ -127,7 +131,8 @@ class Kernel:
         return pytorch.register(f"{ascii_name(self.name)}_{digest}", self.program, self)
 
     def _timing(self) -> str:
-        return "not measured; the self-test measures it."
+        time_us = analysis.estimate(self.lowered.module, self.target).time_us
+        return f"{time_us:,.1f} us, estimated for {self.target.name}. The self-test measures it."
 
     def _load(self, device: int) -> runtime.Executable:
         """On a GPU of another architecture than the target, the same program is compiled for that GPU."""

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from nautilus import codegen, target
+from nautilus import codegen, lang, target
+from nautilus.auto import default_schedule
+from nautilus.lower import lower
 from tests.codegen.modules import product
 from tests.codegen.test_text import module_with_hostile_names
 from tests.codegen.test_values import (
@@ -60,7 +62,10 @@ def test_every_construct_compiles(hiprtc, name):
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
 def test_every_sample_compiles(hiprtc, sample, name):
     gpu = target.hip(name)
-    assert_compiles(hiprtc, lowered(sample.read_bytes(), gpu=gpu).module, gpu)
+    program = lang.parse(sample.read_bytes())
+    assert_compiles(
+        hiprtc, lower(default_schedule(program.outputs, target=gpu), program.args, gpu).module, gpu
+    )
 
 
 def test_an_export_speaks_hip_throughout():

@@ -105,15 +105,16 @@ def test_launches_have_the_compilers_figures(product, nvrtc):
     (launch,) = product[0].launches
     assert (launch.grid, launch.block, launch.shared_bytes) == ((2, 2, 1), (8, 8, 1), 2048)
     assert launch.registers > 16
-    assert launch.spilled_bytes == 0
+    assert (launch.spilled_bytes, launch.estimated) == (0, False)
 
 
 def test_with_no_cuda_wheels_only_compiling_fails(product, monkeypatch, tmp_path):
     monkeypatch.setattr(compiler, "_nvrtc", lambda: None)
     kernel, a, b, _ = product
     np.testing.assert_array_equal(kernel.emulate(a, b), a @ b)
-    assert "demo_launch" in kernel.export(tmp_path / "demo.cu").read_text(encoding="utf-8")
-    assert kernel.launches[0].block == (8, 8, 1)
+    assert "us, estimated for" in kernel.export(tmp_path / "demo.cu").read_text(encoding="utf-8")
+    assert kernel.launches[0].estimated
+    assert kernel.launches[0].registers > 16
     with pytest.raises(CompileError, match=r"cuda13.*cuda12"):
         _ = kernel.compiled
 

@@ -132,7 +132,3 @@ def test_timing_samples_each_function_and_a_slow_one_once(product, cupy):
     timings = runtime.time_us(lambda: kernel(*arrays), lambda: kernel(*arrays), rounds=5)
     assert [(timing.samples, timing.median_us > 0) for timing in timings] == [(5, True)] * 2
     assert runtime.time_us(lambda: kernel(*arrays), slow_us=0)[0].samples == 1
-
-
-def test_an_export_says_where_it_was_measured(product):
-    assert f"measured on {runtime.gpu_name()}" in product[0].standalone("demo.cu")
