@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from nautilus.search import STRATEGIES, Candidate, key_of, minimize  # noqa: E402
+from nautilus.search import STRATEGIES, Candidate, key_of, minimize
 
 KNOB_COLUMNS = 10
 LONG_SEARCH = 1000

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nautilus.emulate.semantics import Value
     from nautilus.ir.thread import Module
 
-_MOST_WHOLE_WORK = 3e9  # in the emulator's units; a few seconds
+_QUICK_WORK, _BEARABLE_WORK = 3e9, 3e10  # in the emulator's units
 _NO_NVRTC = "NVRTC is not installed. `nautilusc doctor` says how to add it."
 
 
@@ -38,7 +38,7 @@ def check(
     disable: subject.Disable = None,
     as_json: subject.Json = False,
 ) -> None:
-    """Check a kernel in the emulator, in the CUDA compiler, and on the GPU if there is one."""
+    """Check a kernel in the emulator, the compiler and on the GPU."""
     from nautilus.lower import lower
 
     given = subject.load_subject(file, size, target, tf32, strict, disable)
@@ -98,8 +98,10 @@ def _emulate(module: Module, arrays: list[Value]) -> Coverage:
     from nautilus import emulate
     from nautilus.emulate.plan import plan_launches
 
+    # Part of a later launch has no values to compare unless the earlier launches ran whole.
+    most_work = _BEARABLE_WORK if len(module.launches) > 1 else _QUICK_WORK
     with contextlib.suppress(LimitError):
-        if sum(plan.work for plan in plan_launches(module, None)) <= _MOST_WHOLE_WORK:
+        if sum(plan.work for plan in plan_launches(module, None)) <= most_work:
             return emulate.run(module, arrays)
     with contextlib.suppress(LimitError):
         return emulate.run(module, arrays, "edges")

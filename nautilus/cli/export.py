@@ -27,7 +27,8 @@ def export(
     disable: subject.Disable = None,
     as_json: subject.Json = False,
 ) -> None:
-    """Write the kernel as one CUDA file, with the best stored schedule or else the default one."""
+    """Write the best stored or the default kernel as one CUDA file."""
+    from nautilus.codegen.names import ascii_name
     from nautilus.kernel import build
 
     for source in filter(None, (file, schedule)):
@@ -42,6 +43,6 @@ def export(
     write_file(output, text.encode(), replace=True)
     if as_json:
         timing = {"best_us": run and run.best_us, "timing": run and run.timing}
-        say_json(chosen.to_json() | timing | {"output": str(output), "name": kernel.name})
+        say_json(chosen.to_json() | timing | {"output": str(output), "name": ascii_name(kernel.name)})
     else:
         say(f"Wrote {output} for the {given.target.title}, with {chosen.description}.")

@@ -66,7 +66,10 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(printable(str(cell)) for cell in row))
-    console().print(table)
+    output = console()
+    with output.capture() as drawn:
+        output.print(table)
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
 def write_file(path: Path, content: bytes, replace: bool) -> None:

@@ -13,6 +13,8 @@ from nautilus.cli.output import say, say_json, say_section, say_table
 if TYPE_CHECKING:
     from nautilus.tuning import LaunchUse, Run, Store
 
+NO_STEPS = "# no steps: the plain loop nest"
+
 
 def run_json(run: Run) -> dict[str, object]:
     return {
@@ -54,9 +56,9 @@ def report_run(store: Store, run: Run, as_json: bool, number: int | None = None)
         return
     result = trial.reason or f"{trial.time_us:,.1f} µs, {run.timing_label}"
     say(f"\nTrial {trial.number}, " + ("the best" if number == run.best_trial else result), "bold")
-    say(", ".join(f"{knob}={value}" for knob, value in trial.knobs.items()) or trial.source)
+    say(", ".join([trial.source, *(f"{knob}={value}" for knob, value in trial.knobs.items())]))
     say_launches(trial.launches, trial.registers_estimated)
-    say_section("Schedule", replay(run.problem, store.trace(run.id, trial.number)).to_python())
+    say_section("Schedule", replay(run.problem, store.trace(run.id, trial.number)).to_python() or NO_STEPS)
 
 
 def say_launches(launches: Sequence[LaunchUse], registers_estimated: bool) -> None:

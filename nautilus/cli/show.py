@@ -9,7 +9,7 @@ import typer
 
 from nautilus.cli import subject
 from nautilus.cli.output import say, say_code, say_json, say_section
-from nautilus.cli.reports import say_launches
+from nautilus.cli.reports import NO_STEPS, say_launches
 from nautilus.errors import ArgumentError
 
 
@@ -31,7 +31,7 @@ def show(
     disable: subject.Disable = None,
     as_json: subject.Json = False,
 ) -> None:
-    """Print a formula's schedule, loop nest and resources, or any level of its code."""
+    """Print a formula's schedule, loops and resources, or its code."""
     from nautilus import analysis, lang
     from nautilus.tuning.workshop import Workshop
 
@@ -63,7 +63,7 @@ def show(
         return
     say(f"{file.name} for the {given.target.title}, with {chosen.description}.")
     say_section("Formula", formula)
-    say_section("Schedule", chosen.schedule.to_python() or "# no steps: the plain loop nest")
+    say_section("Schedule", chosen.schedule.to_python() or NO_STEPS)
     say_section("Loop nest", loops)
     say("\nResources", "bold")
     say_launches(built.launches, built.binary is None)

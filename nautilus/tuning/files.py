@@ -22,10 +22,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def dump_run(store: Store, run_id: int) -> bytes:
     """The content of a run file, which is JSON."""
     run = store.run(run_id)
-    trials = [
-        {**asdict(trial), "schedule": store.trace(run_id, trial.number)}
-        for trial in store.trials(run_id)[: run.trials]  # a live run may have gone on meanwhile
-    ]
+    pairs = zip(store.trials(run_id)[: run.trials], store.traces(run_id), strict=False)  # it may be going on
+    trials = [{**asdict(trial), "schedule": trace} for trial, trace in pairs]
     document = {"kind": _KIND, "format": _FORMAT, "run": asdict(run), "trials": trials}
     return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
@@ -65,7 +63,7 @@ def _verify(run: Run, trials: list[Trial]) -> None:
         raise ValueError("a trial's time does not go with its status")
     if not 0 <= run.created < _YEAR_3000:
         raise ValueError("its date is impossible")
-    timed = {trial.number for trial in trials if trial.time_us is not None}
+    timed: set[int | None] = {trial.number for trial in trials if trial.time_us is not None}
     named = {run.best_trial, *(finalist.number for finalist in run.finalists)}
     if not named <= (timed or {None}) or (run.best_us is None) != (run.best_trial is None):
         raise ValueError("its winner is not among its trials")

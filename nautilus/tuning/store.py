@@ -62,6 +62,14 @@ class Store:
                 return decode(Trace, json.loads(steps))
         raise ArgumentError(f"Run {run_id} has no trial {number}.")
 
+    def traces(self, run_id: int) -> list[Trace]:
+        """Those of all its trials, in order."""
+        with transaction(self.path) as database:
+            query = "SELECT steps FROM traces WHERE run = ? ORDER BY number"
+            rows = database.execute(query, (run_id,)).fetchall()
+            database.commit()
+            return [json.loads(steps) for (steps,) in rows]
+
     def create(self, problem: Problem, plan: Plan, gpu: str | None) -> Run:
         """A queued run, which a worker must now claim."""
         return self.insert(Run(0, problem, plan, gpu, created=time.time()), ())

@@ -60,7 +60,7 @@ class Workshop:
     def build(self, trace: Trace) -> Built:
         module, source = self._generate(replay(self._problem, trace))
         binary, true_use = None, None
-        if runtime.has_compiler():
+        if self._target.platform == "cuda" and runtime.has_compiler():
             compiled = runtime.compile_source(source.text, self._target)
             binary = Binary(compiled.cubin, runtime.plan(module, source.symbols))
             resources = [compiled.resources[symbol] for symbol in source.symbols]
