@@ -1,0 +1,254 @@
+"""A tuning run with its trials, whether it lies in the store or shipped with the app."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from app import recordings, words
+from app.work import Design, Work, design_of
+from nautilus import analysis, lang, tuning
+from nautilus.errors import ArgumentError, NautilusError
+from nautilus.target import Target
+from nautilus.tuning import LaunchUse, Problem, Run, Store, Trial
+from nautilus.tuning.library import as_product, library_time
+from nautilus.tuning.records import Trace
+from nautilus.tuning.workshop import code_digest
+
+Floats = NDArray[np.float64]
+
+_READING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Speed:
+    """How a problem's times read as speeds: in operations if arithmetic is its limit, else in bytes."""
+
+    unit: str
+    work: float  # the speed of a kernel that takes a microsecond
+    peak: float
+
+    def text(self, time_us: float) -> str:
+        return f"{words.number(self.work / time_us if time_us else 0)} {self.unit}"
+
+
+@dataclass(frozen=True)
+class Columns:
+    """One entry a trial, with NaN where it has none. Resources are those of its largest launch."""
+
+    number: Floats
+    time_us: Floats
+    predicted_us: Floats
+    threads: Floats
+    registers: Floats
+    shared_bytes: Floats
+    spilled_bytes: Floats
+    occupancy: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    name: str  # in an address: a stored run's id, or a recorded run's name
+    run: Run
+    trials: list[Trial]
+    columns: Columns
+    recorded: recordings.RecordedRun | None = None
+
+    @property
+    def target(self) -> Target:
+        return tuning.target_of(self.run.problem)
+
+    @property
+    def speed(self) -> Speed:
+        return speed_of(workload_of(self.run.problem.notation), self.target, self.run.problem.tf32)
+
+    @property
+    def kind(self) -> str:
+        """Estimated, measured or recorded."""
+        return self.run.timing_label.partition(" ")[0]
+
+    @property
+    def title(self) -> str:
+        return "Recorded run" if self.recorded else f"Run {self.run.id}"
+
+    @cached_property
+    def speeds(self) -> Floats:
+        return self.speed.work / self.columns.time_us
+
+    @property
+    def library_us(self) -> float | None:
+        """What cuBLAS takes on the run's GPU, where that is known."""
+        if self.recorded:
+            return self.recorded.library_us
+        timing = library_timing(self.run)
+        return timing.result() if timing and timing.done() and not timing.exception() else None
+
+    def trial(self, number: int) -> Trial:
+        if not 1 <= number <= len(self.trials):
+            raise ArgumentError(f"{self.title} has no trial {number}.")
+        return self.trials[number - 1]
+
+    def time_of(self, number: int) -> float | None:
+        """A finalist's second timing is the better one."""
+        again = (finalist.time_us for finalist in self.run.finalists if finalist.number == number)
+        return next(again, self.trial(number).time_us)
+
+    def trace(self, number: int) -> Trace:
+        self.trial(number)
+        return self.recorded.traces[number - 1] if self.recorded else Store().trace(self.run.id, number)
+
+    def work(self, number: int) -> Work:
+        """By its knobs if those still give its schedule, so that the editor's sliders apply."""
+        problem, trace = self.run.problem, self.trace(number)
+        if knobs := self.trial(number).knobs:
+            with contextlib.suppress(NautilusError):
+                by_knobs = replace(work_of(problem), knobs=tuple(knobs.items()))
+                if by_knobs.space.schedule(knobs).to_json() == trace:
+                    return by_knobs
+        return replace(work_of(problem), schedule=tuning.replay(problem, trace).to_python())
+
+    def design(self, number: int) -> Design:
+        return design_of(self.work(number))
+
+    def is_timed_code(self, number: int, design: Design) -> bool:
+        """False where the compiler has changed since, so that the trial's time is not this code's."""
+        return digest_of(design) == self.trial(number).digest
+
+    def file(self) -> bytes:
+        return self.recorded.content if self.recorded else tuning.dump_run(Store(), self.run.id)
+
+    def csv(self) -> bytes:
+        return tuning.trials_csv(self.run, self.trials).encode("utf-8-sig")  # the mark tells Excel
+
+
+def load(name: str) -> History:
+    """Cheap enough to poll: trials that have been read once are kept, for all visitors."""
+    if recorded := recordings.runs().get(name):
+        return History(name, recorded.run, recorded.trials, Columns(*_table(recorded.trials).T), recorded)
+    if not (name.isascii() and name.isdigit() and len(name) < 19):
+        raise ArgumentError(f"There is no run {name[:40]}.", "The Runs page lists them.")
+    store = Store()
+    run = store.run(int(name))
+    with _READING:
+        known = _known(str(store.path), run.id, run.created)
+        if len(known.trials) < run.trials:
+            new = store.trials(run.id, after=len(known.trials))
+            known.trials, known.table = known.trials + new, np.vstack([known.table, _table(new)])
+        return History(name, run, known.trials[: run.trials], Columns(*known.table[: run.trials].T))
+
+
+def rivals(history: History) -> list[History]:
+    """The latest run of each other strategy, on the same problem and GPU."""
+    run, latest = history.run, {}
+    for name, other in reversed(named_runs(run.problem).items()):
+        if other.gpu == run.gpu and other.plan.strategy != run.plan.strategy and other.best_us is not None:
+            latest[other.plan.strategy] = name
+    return [load(name) for name in latest.values()]
+
+
+def named_runs(problem: Problem | None = None) -> dict[str, Run]:
+    """The stored runs, newest first, then the recorded ones. With `problem`, only its own."""
+    runs = {str(run.id): run for run in Store().runs(like=problem)}
+    runs |= {name: recorded.run for name, recorded in recordings.runs().items()}
+    return {name: run for name, run in runs.items() if problem is None or run.problem.key == problem.key}
+
+
+@lru_cache(maxsize=64)
+def problem_of(design: Design) -> Problem:
+    return tuning.pose(design.program, design.target, design.work.options, design.work.title)
+
+
+def work_of(problem: Problem) -> Work:
+    """In the user's own words, unless those are not what was tuned, as may be in a loaded file."""
+    work = Work(
+        problem.notation, problem.target, problem.title, (), problem.tf32, problem.strict, problem.disable
+    )
+    with contextlib.suppress(NautilusError):
+        usual = replace(work, text=problem.text).program.sizes
+        changed = tuple((name, size) for name, size in problem.sizes.items() if usual.get(name) != size)
+        written = replace(work, text=problem.text, sizes=changed)
+        if lang.to_notation(written.program) == problem.notation:
+            return written
+    return work
+
+
+def sizes_of(problem: Problem) -> str:
+    return ", ".join(f"{name}={size}" for name, size in problem.sizes.items())
+
+
+@lru_cache(maxsize=64)
+def workload_of(notation: str) -> analysis.Workload:
+    return analysis.workload(lang.parse(notation))
+
+
+def speed_of(workload: analysis.Workload, target: Target, tf32: bool = False) -> Speed:
+    roofline = workload.roofline(target, tf32)
+    if roofline.limiter == "arithmetic":
+        return Speed("TFLOP/s", workload.flops / 1e6, roofline.peak_flops / 1e12)
+    return Speed("GB/s", workload.least_bytes / 1e3, roofline.peak_bytes / 1e9)
+
+
+@lru_cache(maxsize=256)
+def digest_of(design: Design) -> str:
+    return code_digest(design.lowered.module, design.target)
+
+
+def largest_launch(trial: Trial) -> LaunchUse | None:
+    return max(trial.launches, key=lambda launch: launch.threads * math.prod(launch.grid), default=None)
+
+
+_LIBRARY_TIMINGS: dict[str, Future[float] | None] = {}
+
+
+def library_timing(run: Run) -> Future[float] | None:
+    """Has cuBLAS timed in the background, once, if it applies and the run's GPU is the one here."""
+    problem = run.problem
+    if run.gpu is None or run.loaded or run.gpu != tuning.LocalSite().gpu(tuning.target_of(problem)):
+        return None
+    with _READING:
+        if problem.key not in _LIBRARY_TIMINGS:
+            applies = as_product(tuning.program_of(problem))
+            _LIBRARY_TIMINGS[problem.key] = _in_background(problem) if applies else None
+        return _LIBRARY_TIMINGS[problem.key]
+
+
+def _in_background(problem: Problem) -> Future[float]:
+    timing: Future[float] = Future()
+
+    def measure() -> None:
+        try:
+            timing.set_result(library_time(problem))
+        except Exception as error:
+            timing.set_exception(error)
+
+    # Not an executor's thread, which would keep the server from ending while it waits for the GPU.
+    threading.Thread(target=measure, daemon=True).start()
+    return timing
+
+
+@dataclass
+class _Known:
+    trials: list[Trial]
+    table: Floats
+
+
+@lru_cache(maxsize=16)
+def _known(store: str, run_id: int, created: float) -> _Known:
+    return _Known([], _table([]))
+
+
+def _table(trials: list[Trial]) -> Floats:
+    def row(trial: Trial) -> list[float | None]:
+        times: list[float | None] = [trial.number, trial.time_us or None, trial.predicted_us or None]
+        if use := largest_launch(trial):
+            return [*times, use.threads, use.registers, use.shared_bytes, use.spilled_bytes, use.occupancy]
+        return times + [None] * 5
+
+    return np.array(list(map(row, trials)), dtype=np.float64).reshape(-1, 8)

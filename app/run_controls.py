@@ -1,0 +1,169 @@
+"""Starting, stopping and resuming a run, and which run the Tune page shows."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Callable
+
+import streamlit as st
+
+from app import history as histories
+from app import state, widgets
+from app.history import History
+from app.run_figures import STRATEGY_NAMES
+from nautilus import runtime, tuning
+from nautilus.errors import NautilusError
+from nautilus.tuning import Plan, Run, Store
+
+_MOST_TRIALS = 100_000
+_STRATEGY_HELP = (
+    "Bayesian search fits a model to the trials so far, and tries what looks fast or is uncertain. "
+    "Annealing and random search are yardsticks: run one on the same task, and the curves are overlaid."
+)
+
+
+def shown_run() -> str | None:
+    """The one that the address names, else the latest for the visitor's problem."""
+    if "run" not in st.query_params:
+        own = histories.named_runs(histories.problem_of(state.design()))
+        if not own:
+            return None
+        st.query_params["run"] = next(iter(own))
+    return st.query_params["run"]
+
+
+def start_form() -> None:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        st.number_input(
+            "Trials",
+            1,
+            _MOST_TRIALS,
+            128,
+            32,
+            key="trials",
+            width=130,
+            persist_state="session",
+            help="A trial builds one candidate schedule and finds its time.",
+        )
+        st.number_input(
+            "Time limit (s)",
+            1,
+            86_400,
+            None,
+            30,
+            key="seconds",
+            placeholder="none",
+            width=130,
+            persist_state="session",
+        )
+        st.selectbox(
+            "Strategy",
+            list(STRATEGY_NAMES),
+            format_func=STRATEGY_NAMES.__getitem__,
+            key="strategy",
+            help=_STRATEGY_HELP,
+            width=130,
+            persist_state="session",
+        )
+        st.number_input("Seed", 0, 2**31 - 1, 0, key="seed", width=80, persist_state="session")
+        st.button("Start tuning", type="primary", icon=":material/play_arrow:", on_click=reporting(_start))
+        widgets.note(_how_trials_are_timed())
+
+
+def run_heading(history: History) -> None:
+    """Which run this is and how it stands, with what can be done about that."""
+    run = history.run
+    with st.container(horizontal=True, vertical_alignment="center"):
+        about = [
+            run.problem.title,
+            histories.sizes_of(run.problem),
+            f"{STRATEGY_NAMES[run.plan.strategy]} search",
+        ]
+        st.html(
+            f'<div class="nt-run"><h2>{history.title}</h2>{"" if history.recorded else status_badge(run)}'
+            f"<span>{html.escape(' · '.join(filter(None, about)))}</span></div>"
+        )
+        if run.problem.key != histories.problem_of(state.design()).key:
+            st.button(
+                "Work on this formula",
+                size="small",
+                on_click=_adopt,
+                args=(history,),
+                help="This run tuned another formula, size or GPU than yours, which Start tuning would use.",
+            )
+        if run.active:
+            st.toggle(
+                "Live", True, key="live", help="Switch off to hold the plots still, and zoom into them."
+            )
+            st.button("Stop", icon=":material/stop:", size="small", on_click=reporting(_stop), args=(run,))
+        elif not history.recorded:
+            st.button(
+                "Resume",
+                icon=":material/resume:",
+                size="small",
+                on_click=reporting(_resume),
+                args=(run,),
+                help="Goes on where it ended. If its budget is spent, it gets the one above on top.",
+            )
+
+
+def compare_winner(name: str, run: Run) -> None:
+    """With the visitor's schedule if it is for the same problem, else with the run's first trial."""
+    same = run.problem.key == histories.problem_of(state.design()).key
+    state.go("compare", a="yours" if same else f"trial:{name}:1", b=f"trial:{name}:{run.best_trial}")
+
+
+def status_badge(run: Run, recorded: bool = False) -> str:
+    tone = "accent" if run.active else "fault" if run.status in ("failed", "interrupted") else "muted"
+    return f'<span class="nt-badge nt-{tone}">{"recorded" if recorded else run.status}</span>'
+
+
+def reporting(action: Callable[..., None]) -> Callable[..., None]:
+    """As a callback, which cannot draw its own error."""
+
+    def callback(*arguments: object) -> None:
+        try:
+            action(*arguments)
+        except NautilusError as error:
+            state.notify(error)
+
+    return callback
+
+
+def _how_trials_are_timed() -> str:
+    target = state.design().target
+    if gpu := tuning.LocalSite().gpu(target):
+        return f"Each candidate is checked, then measured on the {gpu}."
+    missing = f"The {target.title} is not the GPU here" if runtime.gpu_name() else "There is no GPU here"
+    return f"{missing}, so times will be [[estimated]]."
+
+
+def _start() -> None:
+    design, chosen = state.design(), st.session_state
+    by_hand = design.schedule.to_json() if design.work.schedule is not None or design.work.knobs else None
+    plan = Plan(chosen.trials, chosen.seconds, chosen.seed, chosen.strategy, by_hand or None)
+    store = Store()
+    run = tuning.create(store, histories.problem_of(design), plan)
+    histories.library_timing(run)  # before the worker takes the GPU
+    st.query_params["run"] = str(tuning.detach(store, run).id)
+
+
+def _stop(run: Run) -> None:
+    tuning.stop(Store(), run.id, wait_seconds=0.5)
+
+
+def _resume(run: Run) -> None:
+    chosen, plan = st.session_state, run.plan
+    trials = (
+        run.trials + chosen.trials
+        if run.trials >= plan.trials and run.status in ("finished", "failed")
+        else None
+    )
+    out_of_time = plan.time_limit is not None and run.seconds >= plan.time_limit
+    tuning.resume(
+        Store(), run.id, trials, run.seconds + chosen.seconds if out_of_time and chosen.seconds else None
+    )
+
+
+def _adopt(history: History) -> None:
+    state.open_work(histories.work_of(history.run.problem))

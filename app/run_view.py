@@ -1,0 +1,111 @@
+"""One tuning run, live: its figures, its plots and its winner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import streamlit as st
+
+from app import history as histories
+from app import run_controls, run_figures, run_insight, state, widgets, words
+from app.gauges import Gauge, gauges
+from app.history import History
+from app.run_insight import trial_chart
+
+_REFRESH_SECONDS = 1.5
+
+
+def run_view(name: str) -> None:
+    first = histories.load(name)
+    was_changing = _is_changing(first)
+    live = was_changing and st.session_state.get("live", True)
+
+    @st.fragment(run_every=_REFRESH_SECONDS if live else None)
+    def view() -> None:
+        run_insight.follow_click()
+        history = histories.load(name)
+        if live != (_is_changing(history) and st.session_state.get("live", True)):
+            st.rerun()  # only a run of the whole page starts or ends the refreshing
+        for notice in state.take_notices():
+            widgets.show_error(notice)
+        run_controls.run_heading(history)
+        _summary(history)
+        if history.trials or history.run.refusals:
+            _tabs(history)
+        elif history.run.active:
+            waiting = (
+                "Waiting for its turn" if history.run.status == "queued" else "Building the first candidates"
+            )
+            widgets.empty_state(waiting, "The run goes on by itself. You may reload this page, or leave it.")
+
+    view()
+
+
+def _is_changing(history: History) -> bool:
+    library = None if history.recorded else histories.library_timing(history.run)
+    return history.run.active or bool(library and not library.done())
+
+
+def _summary(history: History) -> None:
+    run, speed = history.run, history.speed
+    limit = f" of {run.plan.time_limit:,.0f}" if run.plan.time_limit else ""
+    failed = sum(trial.status != "ok" for trial in history.trials)
+    spent = f"{run.seconds:,.0f}{limit} s" + (f", {failed:,} failed" if failed else "")
+    shown = [Gauge("Trials", f"{run.trials:,} of {run.plan.trials:,}", run.progress, spent, "muted")]
+    if run.best_us and run.best_trial:
+        share = speed.work / run.best_us / speed.peak
+        shown += [
+            Gauge("Best time", words.duration(run.best_us), 0, run.timing_label, "barless"),
+            Gauge(
+                "Speed", speed.text(run.best_us), share, f"{share:.0%} of the [[roofline]], {history.kind}"
+            ),
+        ]
+        if library_us := history.library_us:
+            ratio = library_us / run.best_us
+            shown.append(
+                Gauge("Against cuBLAS", f"{ratio:.2f} ×", ratio, f"which takes {words.duration(library_us)}")
+            )
+        if use := histories.largest_launch(history.trial(run.best_trial)):
+            block = f"{use.threads} threads, {use.registers} registers, {words.size(use.shared_bytes)}"
+            shown.append(
+                Gauge("[[Occupancy]] of the best", f"{use.occupancy:.0%}", use.occupancy, block, "warp")
+            )
+    gauges(shown)
+    if run.status == "failed":
+        widgets.message("The run failed.", run.message, "fault")
+    elif run.status == "interrupted":
+        widgets.message(
+            "The run's worker ended before its time.",
+            "Every finished trial is kept. Resume goes on from there.",
+            "caution",
+        )
+    elif run.message:
+        widgets.message("", run.message)
+
+
+def _tabs(history: History) -> None:
+    views: dict[str, Callable[[History], None]] = {
+        "Progress": _progress,
+        "Winner": run_insight.winner,
+        "Knobs": run_insight.knobs,
+        "Roofline and model": run_insight.limits,
+        "Failures": run_insight.failures,
+        "All trials": run_insight.table,
+    }
+    for tab, view in zip(st.tabs(list(views), key="run-tab", on_change="rerun"), views.values(), strict=True):
+        if tab.open:
+            with tab:
+                view(history)
+
+
+def _progress(history: History) -> None:
+    widgets.section("Every trial", "Click one, in any plot, to open its [[schedule]] in the editor.")
+    trial_chart(history, run_figures.progress(history, histories.rivals(history)), "progress", 235)
+    guessed = any(trial.registers_estimated for trial in history.trials[:1])
+    registers = (
+        "[[Registers]] are estimated, as there was no CUDA compiler."
+        if guessed
+        else "[[Registers]] are the CUDA compiler's figures."
+    )
+    widgets.section("What each takes from the GPU", f"For its largest [[launch]]. {registers}")
+    trial_chart(history, run_figures.speed_against(history, run_figures.resources(history)), "resources", 180)

@@ -1,0 +1,133 @@
+"""Times the studio in Chromium: its first page, and the live page under load.
+
+    python benchmarks/studio.py
+
+For the live page, a run with 5,000 made-up trials gains eight a second while ten visitors watch it. One of
+them switches between two tabs; an answer is the time from the click until the tab's content is drawn. The
+browsers run on this machine too, and compete with the server for its cores.
+"""
+
+import argparse
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from playwright.sync_api import Browser, sync_playwright
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # app/ and tests/ are not installed packages
+
+from app.work import Work
+from nautilus import lang, tuning
+from nautilus.cli.app import server_command
+from tests.app.browsing import Visitor
+from tests.app.conftest import QUIET, is_listening
+from tests.app.made_up import made_up_run
+
+TRIALS_A_SECOND = 8
+TABS = {"Failures": ".nt-bars", "Progress": ".st-key-resources .point"}
+
+
+@contextmanager
+def serving(home: str) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command, environment = server_command("127.0.0.1", port, False), os.environ | {"NAUTILUS_HOME": home}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
+        try:
+            while not is_listening(port):
+                if server.poll() is not None:
+                    sys.exit("The server did not start.")
+                time.sleep(0.05)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@contextmanager
+def growing(store: tuning.Store, run: tuning.Run) -> Iterator[None]:
+    """Stands in for a worker."""
+    trials, trace, over = store.trials(run.id), store.trace(run.id, 1), threading.Event()
+
+    def add_trials() -> None:
+        while not over.wait(1 / TRIALS_A_SECOND):
+            store.add_trial(run.id, trials[store.run(run.id).trials % len(trials)], trace)
+
+    with store.claim(run.id):
+        store.update(run.id, status="running", plan=tuning.Plan(2 * run.trials))
+        writer = threading.Thread(target=add_trials)
+        writer.start()
+        try:
+            yield
+        finally:
+            over.set()
+            writer.join()
+
+
+def first_page_seconds(browser: Browser, url: str) -> float:
+    visitor = Visitor(browser, url)
+    began = time.perf_counter()
+    visitor.open()
+    seconds = time.perf_counter() - began
+    visitor.page.context.close()
+    return seconds
+
+
+def answer_seconds(visitor: Visitor, clicks: int) -> list[float]:
+    answers = []
+    for click in range(clicks):
+        name, content = list(TABS.items())[click % 2]
+        visitor.page.wait_for_timeout(700)
+        began = time.perf_counter()
+        visitor.page.get_by_role("tab", name=name).dispatch_event("click")
+        visitor.page.wait_for_function("selector => document.querySelector(selector)", arg=content)
+        answers.append(time.perf_counter() - began)
+    return answers
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--trials", type=int, default=5000)
+    parser.add_argument("--browsers", type=int, default=10)
+    parser.add_argument("--clicks", type=int, default=20)
+    arguments = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as home, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        store, text = tuning.Store(home), next(each.text for each in lang.samples() if each.name == "gemm")
+        run = made_up_run(
+            store, Work(text, "h100", "gemm", (("M", 512), ("N", 512), ("K", 512))), arguments.trials
+        )
+        print(f"{os.cpu_count()} cores, for the server and the browsers together")
+        with serving(home) as url:
+            print(
+                f"First page, from a server that has just started: {first_page_seconds(browser, url):.2f} s"
+            )
+            print(f"First page, for the next visitor: {first_page_seconds(browser, url):.2f} s")
+            visitors: list[Visitor] = []
+            with growing(store, run):
+                for count in sorted({1, arguments.browsers}):
+                    while len(visitors) < count:
+                        visitors.append(Visitor(browser, url))
+                        visitors[-1].page.goto(f"{url}/tune?run={run.id}")
+                        visitors[-1].page.wait_for_selector(
+                            TABS["Progress"], state="attached", timeout=180_000
+                        )
+                    answers = answer_seconds(visitors[0], arguments.clicks)
+                    print(
+                        f"Live page, {store.run(run.id).trials:,} trials, {count} open: "
+                        f"median answer {statistics.median(answers):.2f} s, slowest {max(answers):.2f} s"
+                    )
+                browser.close()
+
+
+if __name__ == "__main__":
+    main()
