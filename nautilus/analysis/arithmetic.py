@@ -1,0 +1,154 @@
+"""The instructions of a launch other than its accesses, by the pipe that runs them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+from nautilus.analysis.sampling import Sampler
+from nautilus.analysis.sites import Site
+from nautilus.ir import dtypes, expr, thread
+from nautilus.ir.expr import Load, Named, Op
+from nautilus.ir.index import Index, Var, Xor
+from nautilus.ir.node import Expr
+from nautilus.ir.thread import Barrier, Buffer, Commit, Copy, For, If, Statement, Store, Wait
+from nautilus.target import Target
+
+Cost = Mapping[str, float]  # instructions, by pipe
+
+_SIMPLE: Cost = {"integer": 1}  # this pipe also compares, selects, and takes the maximum of floats
+# Read from the machine code of one call of each.
+_FLOAT_COSTS: dict[str, Cost] = {
+    "add": {"float32": 1}, "sub": {"float32": 1}, "mul": {"float32": 1}, "neg": {}, "abs": {},
+    "div": {"float32": 5, "special": 1, "integer": 2},
+    "sqrt": {"float32": 4, "special": 1, "integer": 2}, "rsqrt": {"float32": 2, "special": 1},
+    "exp": {"float32": 2, "special": 1}, "exp2": {"float32": 1, "special": 1},
+    "log": {"float32": 14, "integer": 6}, "log2": {"float32": 14, "integer": 6},
+    "sin": {"float32": 12, "integer": 8, "special": 2}, "cos": {"float32": 12, "integer": 8, "special": 2},
+    "tanh": {"float32": 10, "special": 2, "integer": 3}, "erf": {"float32": 12, "special": 1, "integer": 9},
+    "sigmoid": {"float32": 4, "special": 2}, "pow": {"float32": 40, "special": 2, "integer": 20},
+    "floor": {"special": 1}, "ceil": {"special": 1},
+    "floordiv": {"float32": 20, "special": 2, "integer": 15},
+    "mod": {"float32": 15, "special": 1, "integer": 15},
+}  # fmt: skip
+_INTEGER_COSTS: dict[str, Cost] = {
+    "floordiv": {"integer": 20, "special": 3}, "mod": {"integer": 20, "special": 3}, "pow": {"integer": 20},
+    "and": {}, "not": {},  # a comparison takes these in for nothing
+}  # fmt: skip
+_FLOAT64_FUNCTION: Cost = {"float64": 20, "integer": 8}
+
+
+def lanes(target: Target) -> dict[str, float]:
+    """For each pipe, the threads that it starts in a cycle on one SM."""
+    return {
+        "float32": target.float32_lanes,
+        "float64": target.float64_lanes,
+        "integer": 64,
+        "special": 16,
+        "shuffle": 32,
+        "control": 128,
+    }
+
+
+def statement_cost(site: Site) -> Cost:
+    """Of one execution, apart from the statement's expressions and accesses."""
+    statement: Statement = site.statement
+    match statement:
+        case For() if site.loops[-1].unrolling != "whole":
+            return {"integer": 2 / site.loops[-1].copies, "control": 1 / site.loops[-1].copies}
+        case If():
+            return {"control": 0.5}  # a short body is predicated, with no branch
+        case Barrier() | Commit() | Wait():
+            return {"control": 1}
+    return {}
+
+
+def operator_cost(node: Op, in_fma: bool = False) -> Cost:
+    operand = node.operands[-1].dtype
+    if node.name == "shuffle_xor":
+        return {"shuffle": -(-dtypes.size_of(node.dtype) // 4)}
+    if node.name == "cast":
+        crosses = (operand in dtypes.FLOATS) != (node.dtype in dtypes.FLOATS)
+        return {"special": 1} if crosses or "float64" in (operand, node.dtype) else _SIMPLE
+    if operand not in dtypes.FLOATS:
+        return _INTEGER_COSTS.get(node.name, _SIMPLE)
+    cost = {} if in_fma else _FLOAT_COSTS.get(node.name, _SIMPLE)
+    if operand == "float64" and cost and node.name != "where":
+        return {"float64": 1} if sum(cost.values()) == 1 else _FLOAT64_FUNCTION
+    return cost
+
+
+def count_instructions(sites: Sequence[Site], sampler: Sampler, strict: bool) -> dict[str, float]:
+    """The mean for one warp."""
+    tally = _Tally(strict)
+    for site in sites:
+        tally.statement(site, sampler.share(site.guards).warps)
+    return dict(tally.pipes)
+
+
+class _Tally:
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self.pipes: dict[str, float] = defaultdict(float)
+        self.computed: set[Hashable] = set()
+
+    def add(self, cost: Cost, times: float) -> None:
+        for pipe, instructions in cost.items():
+            self.pipes[pipe] += instructions * times
+
+    def statement(self, site: Site, share: float) -> None:
+        statement = site.statement
+        self.add(statement_cost(site), site.trips * share)
+        nodes = list(expr.walk(*thread.expressions_of(statement)))
+        sums = (node for node in nodes if isinstance(node, Op) and node.name in ("add", "sub"))
+        fused = set() if self.strict else {_product_in(node) for node in sums}
+        on_data: set[Expr] = set()
+        for node in nodes:
+            if isinstance(node, Load | Named) or not on_data.isdisjoint(node.children):
+                on_data.add(node)
+            match node:
+                case Op() if node in on_data:
+                    self.add(operator_cost(node, node in fused), site.trips * share)
+                case Op():
+                    self.once(node, operator_cost(node), node.vars, site, share)
+                case Load(Buffer() as buffer, (offset,)):
+                    self.address(buffer, offset, site, share)
+                case Index():
+                    self.digits(node, site, share)
+        match statement:
+            case Store(buffer, offset):
+                self.address(buffer, offset, site, share)
+            case Copy(target, to, source, start):
+                self.address(target, to, site, share)
+                self.address(source, start, site, share)
+
+    def once(self, key: Hashable, cost: Cost, variables: frozenset[Var], site: Site, share: float) -> None:
+        """For what depends on indices alone, which the compiler lifts out of loops and does not repeat."""
+        used = [depth for depth, loop in enumerate(site.loops, 1) if loop.counter in variables]
+        loops = site.loops[: max(used, default=0)]
+        rolled = tuple(loop for loop in loops if loop.unrolling != "whole")
+        if (key, rolled) not in self.computed:
+            self.computed.add((key, rolled))
+            counters = (loop.counter for loop in loops if loop in rolled or loop.counter in variables)
+            self.add(cost, share * math.prod(counter.extent for counter in counters))
+
+    def digits(self, value: Index, site: Site, share: float) -> None:
+        constants = {loop.counter for loop in site.loops if loop.unrolling == "whole"}
+        for atom in value.atoms():
+            if atom.operands and not atom.vars <= constants:
+                cheap = isinstance(atom, Xor) or getattr(atom, "divisor", 1).bit_count() == 1
+                self.once(atom, {"integer": 2 if cheap else 4}, atom.vars, site, share)
+
+    def address(self, buffer: Buffer, offset: Index, site: Site, share: float) -> None:
+        """An instruction adds a constant to a register for nothing; the rest must be summed."""
+        if buffer.scope != "local":
+            constants = {loop.counter for loop in site.loops if loop.unrolling == "whole"}
+            moving = offset.part(lambda atom: not atom.vars <= constants)
+            copies = site.rolled[-1].copies if site.rolled else 1
+            cost = {"integer": (2 if buffer.scope == "global" else 1) / copies}
+            self.once((buffer, moving), cost, moving.vars, site, share)
+
+
+def _product_in(total: Op) -> Expr | None:
+    return next((part for part in total.operands if isinstance(part, Op) and part.name == "mul"), None)

@@ -1,0 +1,110 @@
+"""Everything that a launch does, counted from Thread IR. There is no clock here; cost.py adds one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nautilus.analysis.accesses import AccessCount, accesses_at, count_access
+from nautilus.analysis.arithmetic import count_instructions
+from nautilus.analysis.registers import arrays_in_memory, guess_registers
+from nautilus.analysis.reuse import Flow, flows
+from nautilus.analysis.sampling import Sampler
+from nautilus.analysis.sites import sites_of
+from nautilus.analysis.waits import Waits, count_waits
+from nautilus.errors import ArgumentError
+from nautilus.ir.thread import Launch, Module
+from nautilus.target import Target
+
+TrueUse = Sequence[tuple[int, int]]  # the compiler's registers and spilled bytes, for each launch
+
+
+@dataclass(frozen=True)
+class LaunchCounts:
+    """Totals over the whole grid, but for `waits`. Instructions and requests are those of warps."""
+
+    name: str
+    blocks: int
+    threads: int
+    warps: int  # in a block
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+    blocks_per_sm: int
+    occupancy: float  # resident warps over the most that an SM holds, if there are blocks enough
+    occupancy_limiter: str
+    instructions: Mapping[str, float]  # by pipe, without those that access memory
+    accesses: tuple[AccessCount, ...]
+    flows: tuple[Flow, ...]
+    waits: Waits
+    main_loop_trips: float  # of the busiest loop that is not unrolled
+
+    def total(self, quantity: str, scope: str | None = None, writes: bool | None = None) -> float:
+        """A field of `AccessCount`, summed over the accesses of one kind."""
+        chosen = (x for x in self.accesses if scope in (None, x.scope) and writes in (None, x.writes))
+        return float(sum(getattr(count, quantity) for count in chosen))
+
+    @property
+    def issued(self) -> float:
+        """All instructions. An asynchronous copy is one, though it makes two accesses."""
+        doubled = sum(x.requests for x in self.accesses if x.writes and x.access and x.access.asynchronous)
+        return sum(self.instructions.values()) + self.total("requests") - doubled
+
+    @property
+    def l2_bytes(self) -> float:
+        return sum(flow.l2 for flow in self.flows)
+
+    @property
+    def dram_bytes(self) -> float:
+        return sum(flow.dram for flow in self.flows)
+
+
+@dataclass(frozen=True)
+class Counts:
+    launches: tuple[LaunchCounts, ...]
+    memory_bytes: int  # of all arguments and the workspace
+
+
+def count(module: Module, target: Target, registers: TrueUse | None = None) -> Counts:
+    """`registers` are the compiler's true figures; without them they are guessed."""
+    if registers is not None and len(registers) != len(module.launches):
+        raise ArgumentError(
+            f"There are {len(module.launches)} launches, but {len(registers)} register counts."
+        )
+    uses = [None] * len(module.launches) if registers is None else registers
+    launches = (
+        _count(launch, module, target, use) for launch, use in zip(module.launches, uses, strict=True)
+    )
+    return Counts(tuple(launches), sum(buffer.nbytes for buffer in module.args) + module.workspace_bytes)
+
+
+def _count(launch: Launch, module: Module, target: Target, use: tuple[int, int] | None) -> LaunchCounts:
+    sites, sampler = sites_of(launch), Sampler(launch, module.warp_size)
+    accesses = [access for site in sites for access in accesses_at(site)]
+    in_memory = arrays_in_memory(accesses)
+    counts = [
+        count_access(x, sampler) for x in accesses if x.buffer.scope != "local" or x.buffer in in_memory
+    ]
+    waits = count_waits(sites, accesses, counts, sampler)
+    registers, spilled = use or guess_registers(launch, sites, accesses, waits.registers_in_flight, target)
+    occupancy = target.occupancy(launch.threads, registers, launch.shared_bytes)
+    blocks = math.prod(launch.grid)
+    by_pipe = count_instructions(sites, sampler, module.strict)
+    return LaunchCounts(
+        name=launch.name,
+        blocks=blocks,
+        threads=launch.threads,
+        warps=sampler.warps,
+        shared_bytes=launch.shared_bytes,
+        registers=registers,
+        spilled_bytes=spilled,
+        blocks_per_sm=occupancy.blocks_per_sm,
+        occupancy=occupancy.fraction,
+        occupancy_limiter=occupancy.limiter,
+        instructions={pipe: each * blocks * sampler.warps for pipe, each in by_pipe.items() if each},
+        accesses=tuple(counts),
+        flows=tuple(flows(launch, counts, target, occupancy.blocks_per_sm)),
+        waits=waits,
+        main_loop_trips=max((math.prod(x.counter.extent for x in site.rolled) for site in sites), default=1),
+    )

@@ -1,0 +1,142 @@
+"""What the caches save: the bytes that travel from L2 to the SMs, and from DRAM to L2.
+
+One rule serves both. A cache keeps data from one iteration of a loop to the next if all that an iteration
+touches fits in it. So an access costs its footprint over the outermost such loop, once for each iteration of
+the loops further out. L1 sees one block at a time; L2 sees a wave of blocks, and the waves are one more loop.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from nautilus.analysis.accesses import Access, AccessCount
+from nautilus.analysis.banks import SECTOR_BYTES
+from nautilus.analysis.footprint import Extents, footprint
+from nautilus.analysis.sites import Loop
+from nautilus.ir.index import Var
+from nautilus.ir.layout import CHUNK_BYTES
+from nautilus.ir.thread import Buffer, Launch
+from nautilus.target import Target
+
+_L1_BEYOND_SHARED = 28 * 1024  # L1 and shared memory are one store; this much can never be shared
+_USABLE_L2 = 0.5  # large GPUs have two halves, and each may keep its own copy of a line
+
+
+@dataclass(frozen=True)
+class Flow:
+    """The bytes of one buffer that cross each boundary, in one direction."""
+
+    buffer: str
+    writes: bool
+    requested: float  # by the threads
+    l1: float  # in whole sectors
+    l2: float
+    dram: float  # if L2 holds nothing at the start
+
+
+def usable_l2(target: Target) -> float:
+    return target.l2_bytes * _USABLE_L2
+
+
+def flows(launch: Launch, counts: Sequence[AccessCount], target: Target, blocks_per_sm: int) -> list[Flow]:
+    groups: dict[tuple[Buffer, bool], list[AccessCount]] = defaultdict(list)
+    for count in counts:
+        if count.access and count.scope == "global" and count.requests:
+            groups[count.access.buffer, count.writes].append(count)
+    reads = [count.access for (_, writes), group in groups.items() for count in group if not writes]
+    streams = _streams(access for access in reads if access)
+    blocks = math.prod(launch.grid)
+    resident = max(min(blocks_per_sm, -(-blocks // target.sm_count)), 1)
+    threads = {var: var.extent for var in launch.thread_index}
+    l1_bytes = (target.shared_per_sm + _L1_BEYOND_SHARED) / resident - launch.shared_bytes
+    l1 = _Cache(launch, streams, threads, l1_bytes)
+    l2 = _Cache(launch, streams, threads | _wave(launch, resident * target.sm_count), usable_l2(target))
+    everything = _Cache(launch, streams, threads | _wave(launch, blocks), math.inf)
+
+    found = []
+    for (buffer, writes), group in groups.items():
+        in_sectors = sum(count.sectors for count in group) * SECTOR_BYTES
+        requested = sum(count.bytes for count in group)
+        if writes:  # L1 writes through, and L2 gathers the parts of a sector
+            to_sm, dram = in_sectors, min(in_sectors, requested)
+        else:
+            bypass = all(count.access and count.access.asynchronous for count in group)
+            bypass = bypass and all(count.width == CHUNK_BYTES for count in group)
+            to_sm = in_sectors if bypass else min(in_sectors, l1.misses(buffer))
+            once = min(everything.misses(buffer), _whole_sectors(buffer))
+            dram = min(to_sm, once if l2.keeps(()) else max(once, l2.misses(buffer)))
+        found.append(Flow(buffer.name, writes, requested, in_sectors, to_sm, dram))
+    return found
+
+
+def _whole_sectors(buffer: Buffer) -> int:
+    return -(-buffer.nbytes // SECTOR_BYTES) * SECTOR_BYTES
+
+
+def _wave(launch: Launch, blocks: int) -> dict[Var, int]:
+    """The block indices that run together. Blocks start in order, with x fastest."""
+    extents = {}
+    for var in launch.block_index:
+        extents[var] = max(min(var.extent, blocks), 1)
+        blocks = round(blocks / extents[var])
+    return extents
+
+
+@dataclass(frozen=True, eq=False)
+class _Stream:
+    """Reads that differ only by constants, such as a stencil's."""
+
+    access: Access
+    shifts: frozenset[int]
+
+    def bytes(self, together: Extents, depth: int) -> float:
+        """Touched while the loops from `depth` inward run."""
+        access = self.access
+        running = {**together, **{loop.counter: loop.counter.extent for loop in access.site.loops[depth:]}}
+        granule = SECTOR_BYTES // access.element_bytes
+        elements = footprint(access.offset, running, self.shifts, access.elements, granule)
+        return min(elements * access.element_bytes, _whole_sectors(access.buffer))
+
+
+def _streams(accesses: Iterable[Access]) -> list[_Stream]:
+    alike: dict[Hashable, list[Access]] = defaultdict(list)
+    for access in accesses:
+        alike[access.buffer, access.offset.terms, access.site.loops, access.elements].append(access)
+    return [_Stream(group[0], frozenset(each.offset.offset for each in group)) for group in alike.values()]
+
+
+class _Cache:
+    def __init__(self, launch: Launch, streams: list[_Stream], together: Extents, capacity: float) -> None:
+        self.launch, self.streams, self.together, self.capacity = launch, streams, together, capacity
+        self.rounds = math.prod(var.extent / together.get(var, 1) for var in launch.block_index)
+        self._keeps: dict[tuple[Loop, ...], bool] = {}
+
+    def keeps(self, loops: tuple[Loop, ...]) -> bool:
+        """Whether all fits that one iteration of the last of `loops` touches; with none, the whole body."""
+        if loops not in self._keeps:
+            inside = [stream for stream in self.streams if stream.access.site.loops[: len(loops)] == loops]
+            self._keeps[loops] = self._union(inside, len(loops)) <= self.capacity
+        return self._keeps[loops]
+
+    def misses(self, buffer: Buffer) -> float:
+        own = [stream for stream in self.streams if stream.access.buffer is buffer]
+        if self.keeps(()):
+            return self._union(own, 0) * self.rounds
+        total = 0.0
+        for stream in own:
+            loops = stream.access.site.loops
+            depth = next((d for d in range(len(loops)) if self.keeps(loops[: d + 1])), len(loops))
+            total += stream.bytes(self.together, depth) * math.prod(x.counter.extent for x in loops[:depth])
+        return total * self.rounds
+
+    def _union(self, streams: Sequence[_Stream], depth: int) -> float:
+        """Streams that start at the same place in each block count as passes over the same data."""
+        largest: dict[Hashable, float] = defaultdict(float)
+        for stream in streams:
+            start = stream.access.offset.part(lambda atom: atom.vars <= set(self.launch.block_index))
+            key = stream.access.buffer, start
+            largest[key] = max(largest[key], stream.bytes(self.together, depth))
+        return sum(largest.values())

@@ -1,0 +1,133 @@
+"""What a program asks for, whatever its schedule: arithmetic, bytes, and the roofline's floor."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from nautilus.analysis.footprint import distinct_values
+from nautilus.analysis.sampling import depends_on_data, evaluate, points
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import Load, Op, Reduce
+from nautilus.ir.index import Var, flatten
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Program, Tensor
+from nautilus.target import Target
+
+_MOST_POINTS = 1 << 16
+_COUNTED = {*expr.ARITHMETIC, *expr.BITWISE, *expr.FUNCTIONS} - {"neg"}
+_HALVES = ("float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Roofline:
+    compute_us: float
+    memory_us: float
+    peak_flops: float  # operations a second, for this program's mix of types
+    peak_bytes: float  # a second
+
+    @property
+    def floor_us(self) -> float:
+        return max(self.compute_us, self.memory_us)
+
+    @property
+    def limiter(self) -> str:
+        return "arithmetic" if self.compute_us > self.memory_us else "memory"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """An operation is one operator or function on data; a multiply-add is two."""
+
+    operations: Mapping[str, int]  # by type; "tensor" and "tf32" are products that tensor cores could sum
+    least_bytes: int  # the part of each input that is read, and each output, once
+
+    @property
+    def flops(self) -> int:
+        return sum(self.operations.values())
+
+    @property
+    def intensity(self) -> float:
+        """Operations a byte."""
+        return self.flops / self.least_bytes if self.least_bytes else 0.0
+
+    def roofline(self, target: Target, tf32: bool = False) -> Roofline:
+        """At the maker's peak rates, with the data in DRAM at the start."""
+        plain = target.peak_flops()
+        peaks = {
+            "float64": target.peak_flops("float64"),
+            "tensor": target.peak_flops("float16", tensor_cores=True) or plain,
+            "tf32": (tf32 and target.peak_flops("float32", tensor_cores=True)) or plain,
+        }
+        seconds: dict[float, float] = defaultdict(float)  # for each pipe, which its peak stands for
+        for kind, operations in self.operations.items():
+            seconds[peaks.get(kind, plain)] += operations / peaks.get(kind, plain)
+        compute, bandwidth = max(seconds.values(), default=0), target.dram_gb_per_s * 1e9
+        peak = self.flops / compute if compute else plain
+        return Roofline(compute * 1e6, self.least_bytes / bandwidth * 1e6, peak, bandwidth)
+
+    def floor_us(self, target: Target, tf32: bool = False) -> float:
+        return self.roofline(target, tf32).floor_us
+
+
+def workload(program: Program) -> Workload:
+    operations: dict[str, float] = defaultdict(float)
+    read: dict[object, dict[Load, float]] = defaultdict(dict)
+    for tensor in program.tensors:
+        if tensor.body is None or not tensor.size:
+            continue
+        for node, axes, times in _evaluations(tensor.body, tensor.axis, ()):
+            match node:
+                case Load(Tensor(shape=shape) as source, indices) if times:
+                    running = {axis: axis.extent for axis in axes}
+                    read[source][node] = min(distinct_values(flatten(indices, shape), running), times)
+                case Op(name) if name in _COUNTED and depends_on_data(node):
+                    operations[node.dtype] += times
+                case Reduce(_, term) if pipe := _tensor_pipe(node):
+                    operations[pipe] += 2 * times
+                    operations[term.dtype] -= times  # the product, which the case above counts
+                case Reduce(_, term):
+                    operations[term.dtype] += times
+    least = sum(tensor.nbytes for tensor in program.outputs)
+    for tensor in program.inputs:
+        least += round(min(sum(read[tensor].values()), tensor.size)) * dtypes.size_of(tensor.dtype)
+    return Workload({kind: round(total) for kind, total in operations.items() if round(total)}, least)
+
+
+def _evaluations(
+    root: Expr, axes: tuple[Var, ...], conditions: tuple[Expr, ...]
+) -> Iterator[tuple[Expr, tuple[Var, ...], float]]:
+    """Each node, its axes, and how many values it has; for a reduction, how many terms it takes."""
+    seen, stack = {root}, [root]
+    while stack:
+        node = stack.pop()
+        outer = tuple(axis for axis in axes if axis in node.vars)
+        kept = tuple(condition for condition in conditions if condition.vars <= node.vars)
+        if isinstance(node, Reduce):
+            inner = outer + node.axes, kept + expr.conjuncts(node.where)
+            yield node, inner[0], _holding(*inner)
+            yield from _evaluations(node.term, *inner)
+            yield from _evaluations(node.where, inner[0], kept)
+        else:
+            yield node, outer, _holding(outer, kept)
+            stack += [child for child in node.children if child not in seen]
+            seen.update(node.children)
+
+
+def _holding(axes: tuple[Var, ...], conditions: tuple[Expr, ...]) -> float:
+    known = expr.all_of(condition for condition in conditions if not depends_on_data(condition))
+    share = float(np.mean(evaluate(known, points(known.vars, _MOST_POINTS))))
+    return math.prod(axis.extent for axis in axes) * share
+
+
+def _tensor_pipe(node: Reduce) -> str | None:
+    """For a sum of products in which each factor is used for many results."""
+    match node:
+        case Reduce("sum", Op("mul", (left, right)) as term) if term.dtype == "float32":
+            if left.vars - right.vars and right.vars - left.vars:
+                return "tensor" if any(load.dtype in _HALVES for load in expr.loads(term)) else "tf32"
+    return None
