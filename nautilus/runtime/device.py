@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -118,8 +118,8 @@ class DeviceArray:
         """The whole array, or its elements at the flat positions `places`. Waits for the stream."""
         with device_errors():
             chosen = self._bits if places is None else self._bits[load_cupy().asarray(places)]
-            values = chosen.get().view(self.dtype)
-        return cast(NDArray[Any], values.reshape(self.shape) if places is None else values)
+            values: NDArray[Any] = chosen.get().view(self.dtype)
+        return values.reshape(self.shape) if places is None else values
 
     def _as_bits(self, values: Any) -> NDArray[Any]:
-        return np.ascontiguousarray(values, self.dtype).reshape(-1).view(self._bits.dtype)
+        return np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.dtype(f"u{self.dtype.itemsize}"))
