@@ -24,7 +24,8 @@ class Gauge:
 
 def gauges(items: Iterable[Gauge]) -> None:
     cells = (
-        f'<div class="nt-{gauge.level}"><dt>{widgets.explained(gauge.label)}</dt><dd>{html.escape(gauge.value)}</dd>'
+        f'<div class="nt-{gauge.level}"><dt>{widgets.explained(gauge.label)}</dt>'
+        f"<dd>{html.escape(gauge.value)}</dd>"
         f'<div class="nt-bar"><i style="width: {min(gauge.share, 1):.1%}"></i></div>'
         f"<small>{widgets.explained(gauge.detail)}</small></div>"
         for gauge in items

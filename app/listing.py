@@ -56,6 +56,7 @@ def editor(
     faults: Collection[int] = (),
     links: Sequence[Link] = (),
     placeholder: str = "",
+    marked: Collection[int] = (),
 ) -> None:
     """Calls `on_edit` whenever typing pauses. Where `text` is not what was typed last, it replaces that."""
     typed_key = f"{key}-typed"
@@ -68,7 +69,7 @@ def editor(
     # The browser ignores an answer to an older edit than its latest, so that typing is never overwritten.
     answers = st.session_state.get(typed_key, {}).get("id")
     data = _data(text, "python", label, height, faults, links)
-    data |= {"editable": True, "answers": answers, "placeholder": placeholder}
+    data |= {"editable": True, "answers": answers, "placeholder": placeholder, "marked": sorted(marked)}
     _mount(key=key, data=data, on_edit_change=receive)
 
 

@@ -20,6 +20,7 @@ from app import links
 from app.work import Design, Work, design_of
 from nautilus import lang
 from nautilus.errors import NautilusError
+from nautilus.lang.editing import with_sizes
 from nautilus.target import by_name
 
 _MAX_UNDO = 200
@@ -64,7 +65,7 @@ def change(**fields: Any) -> None:
 
 
 def open_work(work: Work) -> None:
-    visit = _visit()
+    visit, work = _visit(), _with_sizes_written(work)
     if work != visit.now.asked:
         visit.past, visit.future = [*visit.past[-_MAX_UNDO:], visit.now], []
         _move(visit, judge(work, visit.now.accepted))
@@ -147,6 +148,14 @@ def _with_other_schedules(work: Work, accepted: Work) -> Iterator[Work]:
     yield replace(work, schedule="", knobs=())
 
 
+def _with_sizes_written(work: Work) -> Work:
+    """So that the editor never shows other sizes than those in use."""
+    if work.sizes:
+        with contextlib.suppress(NautilusError):
+            return replace(work, text=with_sizes(work.text, dict(work.sizes)), sizes=())
+    return replace(work, sizes=())
+
+
 def _move(visit: Visit, moment: Moment) -> None:
     if moment.accepted != visit.now.accepted:
         design_of(visit.now.accepted).abandon_compilation()
@@ -168,7 +177,7 @@ def _arrive() -> Visit:
     except NautilusError as error:
         work = replace(work, target=_first_work().target)
         notices.append(error)
-    return Visit(judge(work, _first_work()), notices=notices)
+    return Visit(judge(_with_sizes_written(work), _first_work()), notices=notices)
 
 
 @cache

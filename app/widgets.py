@@ -2,9 +2,9 @@
 
 import html
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import streamlit as st
 
@@ -75,9 +75,9 @@ def section(title: str, explanation: str = "") -> None:
     st.html(f'<div class="nt-section"><h2>{explained(title)}</h2><span>{explained(explanation)}</span></div>')
 
 
-def note(text: str) -> None:
+def note(text: str, width: Literal["stretch", "content"] = "stretch") -> None:
     """A quiet sentence. `[[warp]]`, `[[warps]]` or `[[its threads|thread]]` explains a term on hover."""
-    st.html(f'<p class="nt-note">{explained(text)}</p>')
+    st.html(f'<p class="nt-note">{explained(text)}</p>', width=width)
 
 
 def facts(items: Iterable[Fact]) -> None:
@@ -88,6 +88,12 @@ def facts(items: Iterable[Fact]) -> None:
         for fact in items
     )
     st.html(f'<dl class="nt-facts">{"".join(cells)}</dl>')
+
+
+def bound(key: str, value: Any, on_change: Callable[[Any], None]) -> dict[str, Any]:
+    """Arguments for a widget that always shows `value`, and reports the visitor's changes."""
+    st.session_state[key] = value
+    return {"key": key, "on_change": lambda: on_change(st.session_state[key])}
 
 
 def history_buttons() -> None:
@@ -121,4 +127,5 @@ def _explain(match: re.Match[str]) -> str:
     if term is None:
         return match[0]
     level = f" nt-level nt-{_LEVEL_OF_TERM[term]}" if term in _LEVEL_OF_TERM else ""
-    return f'<span class="nt-term{level}" tabindex="0" data-meaning="{html.escape(TERMS[term])}">{match["shown"]}</span>'
+    meaning = html.escape(TERMS[term])
+    return f'<span class="nt-term{level}" tabindex="0" data-meaning="{meaning}">{match["shown"]}</span>'

@@ -7,7 +7,7 @@ _MARKDOWN_SIGNS = re.compile(r"([!-/:-@\[-`{-~])")
 
 
 def markdown(text: object) -> str:
-    """For labels, captions and alerts. The word joiner keeps Streamlit from seeing :emoji:, links and arrows."""
+    """For labels and captions. The word joiner keeps Streamlit from seeing :emoji:, links and arrows."""
     escaped = _MARKDOWN_SIGNS.sub(r"\\\1", " ".join(str(text).split()))
     return re.sub(r"(\\[-:@<>=]|\\\.(?=\w))", "\\1\u2060", escaped)
 

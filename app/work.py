@@ -6,25 +6,27 @@ A `Work` is plain text and numbers, so it serves as the key of the caches, which
 from __future__ import annotations
 
 import logging
+import re
+from bisect import bisect_left
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from functools import cached_property, lru_cache, partial
 
-from nautilus import codegen, lang, runtime
-from nautilus.errors import NautilusError
+from nautilus import analysis, codegen, lang, runtime
+from nautilus.analysis import Estimate
+from nautilus.auto import Options, Space
+from nautilus.errors import LimitError, NautilusError, ScheduleError
 from nautilus.ir.tensor import Program
 from nautilus.lower import Lowered, lower
 from nautilus.schedule import Schedule
+from nautilus.schedule.nest import NestLine, nest_lines
+from nautilus.schedule.trace import read_steps
 from nautilus.target import Target, by_name
-
-if TYPE_CHECKING:
-    from nautilus.analysis import Estimate
-    from nautilus.auto import Options, Space
 
 Sizes = tuple[tuple[str, int | float], ...]
 Knobs = tuple[tuple[str, int | str | bool], ...]
 
+_WORD, _TELLING_WORDS = re.compile(r"[^\W\d]\w*"), 6  # two refusals that start alike are of one kind
 _LOG = logging.getLogger(__name__)
 _COMPILERS = ThreadPoolExecutor(2, "nvrtc")  # NVRTC releases the interpreter's lock
 
@@ -47,8 +49,6 @@ class Work:
 
     @property
     def options(self) -> Options:
-        from nautilus.auto import Options
-
         return Options(tf32=self.tf32, strict=self.strict, disable=self.disable)
 
     @property
@@ -70,6 +70,15 @@ class Design:
     @cached_property
     def source(self) -> codegen.Source:
         return codegen.print_module(self.lowered.module, self.work.title, self.target)
+
+    @cached_property
+    def nest(self) -> list[NestLine]:
+        return nest_lines(self.schedule)
+
+    @property
+    def steps(self) -> str:
+        """As typed, with any comments."""
+        return self.schedule.to_python() if self.work.schedule is None else self.work.schedule
 
     def compilation(self) -> Future[runtime.Compiled]:
         """Starts NVRTC in the background, once. Where there is none, the result raises CompileError."""
@@ -93,10 +102,8 @@ class Design:
     @property
     def estimate(self) -> Estimate:
         """With the compiler's registers once they have arrived."""
-        resources = self.resources
-        return _estimate(
-            self, resources and tuple((use.registers, use.spilled_bytes) for use in resources) or None
-        )
+        registers = tuple((use.registers, use.spilled_bytes) for use in self.resources or ())
+        return _estimate(self, registers or None)
 
 
 @lru_cache(maxsize=128)
@@ -104,8 +111,10 @@ def design_of(work: Work) -> Design:
     """Raises NautilusError where the formula, the target or the schedule is refused."""
     try:
         program, target = work.program, by_name(work.target)
-        schedule = _schedule(work, target)
-        return Design(work, program, target, schedule, lower(schedule, program.args, target))
+        if work.schedule is None:
+            schedule = work.space.schedule(dict(work.knobs) or default_knobs(work.space))
+            return Design(work, program, target, schedule, lower(schedule, program.args, target))
+        return _by_hand(work, target, work.schedule)
     except NautilusError:
         raise
     except Exception as error:  # a visitor's edits must outlive even a fault of ours
@@ -114,17 +123,36 @@ def design_of(work: Work) -> Design:
         raise NautilusError(cause, "The terminal has the details. Please report them.") from error
 
 
-def _schedule(work: Work, target: Target) -> Schedule:
-    outputs = work.program.outputs
-    if work.schedule is not None:
-        schedule = Schedule.from_python(outputs, work.schedule)
-        schedule.strict = work.strict
-        return schedule
-    if work.knobs:
-        return work.space.schedule(dict(work.knobs))
-    from nautilus.auto import default_schedule
+@lru_cache(maxsize=32)
+def default_knobs(space: Space) -> dict[str, int | str | bool]:
+    return space.default()
 
-    return default_schedule(outputs, target=target, tf32=work.tf32, strict=work.strict, disable=work.disable)
+
+def _by_hand(work: Work, target: Target, text: str) -> Design:
+    """An error's line is one of `text`, also where only the lowering finds the fault."""
+    program = work.program
+
+    def design(schedule: Schedule) -> Design:
+        schedule.strict = work.options.strict
+        return Design(work, program, target, schedule, lower(schedule, program.args, target))
+
+    def fails_alike(error: NautilusError, steps: int) -> bool:
+        try:
+            design(Schedule.from_json(program.outputs, schedule.to_json()[:steps]))
+        except NautilusError as other:
+            return _WORD.findall(other.cause)[:_TELLING_WORDS] == _WORD.findall(error.cause)[:_TELLING_WORDS]
+        return False
+
+    schedule = Schedule.from_python(program.outputs, text)
+    try:
+        return design(schedule)
+    except (ScheduleError, LimitError) as error:
+        lines = [line for line, _ in read_steps(text)]
+        step = getattr(error, "step", None)
+        if step is None:  # so the step with which this refusal begins
+            step = bisect_left(range(1, len(lines)), True, key=partial(fails_alike, error))
+        error.line = lines[step] if lines else None
+        raise
 
 
 @lru_cache(maxsize=64)
@@ -134,13 +162,9 @@ def _parsed(text: str, sizes: Sizes) -> Program:
 
 @lru_cache(maxsize=32)
 def _space(program: Program, target: Target, options: Options) -> Space:
-    from nautilus.auto import Space
-
     return Space(program.outputs, target, options)
 
 
 @lru_cache(maxsize=128)
 def _estimate(design: Design, registers: tuple[tuple[int, int], ...] | None) -> Estimate:
-    from nautilus import analysis
-
     return analysis.estimate(design.lowered.module, design.target, registers)

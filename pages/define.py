@@ -1,9 +1,30 @@
 """Define: the formula, its sizes and the GPU."""
 
-from app import listing, state, widgets
+import streamlit as st
 
-widgets.header("Define", "Write what to compute.")
-listing.editor(state.asked().text, lambda text: state.change(text=text), key="formula", label="Formula")
-if refusal := state.refusal():
-    widgets.show_error(refusal.error)
-listing.listing(state.design().source.text, key="cuda")
+from app import formula, meaning, state, widgets
+
+widgets.header("Define", "Write what to compute. How comes next.")
+design = state.design()
+left, right = st.columns(2, gap="medium")
+with left:
+    formula.toolbar()
+    formula.editor()
+    formula.sizes_and_types()
+    formula.target_and_options()
+    with st.expander("The notation in brief"):
+        formula.summary()
+with right:
+    mathematics = st.container()
+    widgets.section("Work", "What any [[schedule]] must do.")
+    meaning.workload(design)
+    widgets.section(
+        "[[Stages]]", "Those in one frame are [[fused]] into one [[launch]]. Blue is [[global memory]]."
+    )
+    meaning.stage_graph(design)
+    with st.container(horizontal=True):
+        widgets.page_link("schedule", "Schedule it")
+        widgets.page_link("tune", "Tune it")
+with mathematics:  # last, since SymPy takes a second to load
+    widgets.section("Formula")
+    meaning.typeset(design)

@@ -1,7 +1,6 @@
 // The browser's half of app/listing.py. Text reaches the page only as text nodes.
 
 const PAUSE_MS = 350;
-const LINE_HEIGHT = 19;
 
 const LEVEL_WORDS = [
   ["block", /\bblockIdx(?:\.[xyz])?|\b\w+_shared\w*|\b__shared__|\b__syncthreads|\bshared(?: memory)?\b/],
@@ -72,7 +71,7 @@ class Listing {
 
   makeEditable() {
     const input = (this.input = this.sheet.appendChild(element("textarea", "")));
-    Object.assign(input, { spellcheck: false, wrap: "off", autocapitalize: "off" });
+    Object.assign(input, { spellcheck: false, autocapitalize: "off" });
     this.root.classList.add("editable");
     input.oninput = () => {
       this.draw(input.value);
@@ -105,6 +104,7 @@ class Listing {
     const first = !this.data;
     const changed = first || data.text !== this.text;
     this.data = data;
+    this.root.classList.add(data.language);
     this.root.style[this.input ? "height" : "maxHeight"] = `${data.height}px`;
     (this.input ?? this.root).ariaLabel = data.label;
     if (this.input) {
@@ -116,7 +116,7 @@ class Listing {
     const typing = this.input?.matches(":focus");
     const wanted = data.faults[0] ?? data.marked?.[0];
     if (wanted && !typing) this.reveal(wanted - 1);
-    else if (first) this.root.scrollTop = ((data.firstLine ?? 1) - 1) * LINE_HEIGHT;
+    else if (first && data.firstLine > 1) this.root.scrollTop = this.lines.children[data.firstLine - 1].offsetTop;
   }
 
   draw(text) {
@@ -126,6 +126,7 @@ class Listing {
     const [marked, faults] = [new Set(this.data.marked), new Set(current ? this.data.faults : [])];
     const rows = text.split("\n").map((content, position) => {
       const row = element("div", "line");
+      row.style.setProperty("--hang", `${Math.min(content.search(/\S|$/) + 4, 24)}ch`);
       row.dataset.number = position + 1;
       row.classList.toggle("fault", faults.has(position + 1));
       row.classList.toggle("marked", marked.has(position + 1));
@@ -161,9 +162,9 @@ class Listing {
   }
 
   reveal(position) {
-    const top = position * LINE_HEIGHT;
+    const { offsetTop: top, offsetHeight } = this.lines.children[position] ?? this.lines.lastChild;
     const { scrollTop, clientHeight } = this.root;
-    if (top < scrollTop || top > scrollTop + clientHeight - 3 * LINE_HEIGHT) this.root.scrollTop = top - clientHeight / 4;
+    if (top < scrollTop || top + offsetHeight > scrollTop + clientHeight) this.root.scrollTop = top - clientHeight / 4;
   }
 }
 

@@ -59,12 +59,12 @@ def plain_sizes(program: Program) -> dict[str, int | float]:
     return {
         name: program.sizes[name]
         for statement in statements(program.text or "")
-        for name, value in _constants_of(statement)
+        for name, value in constants_of(statement)
         if isinstance(value.operand if isinstance(value, ast.UnaryOp) else value, ast.Constant)
     }
 
 
-def _constants_of(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
+def constants_of(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
     if not isinstance(statement, ast.Assign) or _output_names(statement) is not None:
         return
     for target in statement.targets:
@@ -118,7 +118,7 @@ class _Reader:
         for statement in body:
             with at_line(statement.lineno):
                 check_size(statement)
-                constants += [name for name, _ in _constants_of(statement)]
+                constants += [name for name, _ in constants_of(statement)]
             if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
                 tensors.add(statement.target.id)
         limits.check_tensor_count(len(tensors))
@@ -148,7 +148,7 @@ class _Reader:
                     raise DefinitionError(f"The outputs are already named, on line {self.outputs.lineno}.")
                 self.outputs = statement
             case ast.Assign(targets) if all(isinstance(x, ast.Name) for t in targets for x in _listed(t)):
-                for name, value in _constants_of(statement):
+                for name, value in constants_of(statement):
                     self._constant(name, value, statement.lineno)
             case _:
                 raise DefinitionError("This line is not part of the notation.", _EXAMPLE)

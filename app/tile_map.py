@@ -1,0 +1,202 @@
+"""The tile map: who computes each element, from the grid down to one thread, and from which inputs."""
+
+import math
+from functools import lru_cache, partial
+
+import streamlit as st
+
+from app import widgets, words
+from app.cells import Panel, cells
+from app.work import Design
+from nautilus.analysis import pictures
+from nautilus.analysis.pictures import Mapping, Mark, Reading, Statement, Zoom
+
+_PALE = 0.24
+
+
+def overview(design: Design, launch: int) -> None:
+    _draw(design, _mapping(design, launch, None), height=150)
+
+
+def explorer(design: Design, launch: int) -> None:
+    kernel = design.lowered.tiles[launch]
+    statements = _statements(design, launch)
+
+    def describe(number: int | None) -> str:
+        return f"The result, {kernel.output.name}" if number is None else statements[number].assign.purpose
+
+    with st.container(horizontal=True, gap="xsmall", vertical_alignment="bottom"):
+        choices = [None, *range(len(statements))]
+        explanation = (
+            "The result over the whole grid, or how one statement's tile is shared out within a block."
+        )
+        number = st.selectbox("Show", choices, format_func=describe, help=explanation, width=300)
+        mapping = _mapping(design, launch, number)
+        view = zoom_of(design, mapping)
+        _element_inputs(mapping, view)
+        widgets.note("Or click any element below.", width="content")
+    widgets.message(*_sentences(design, mapping, view))
+    _draw(design, mapping, height=235)
+    if number is None:
+        _inputs(design, mapping, view)
+    else:
+        _digits(design, statements[number])
+
+
+def chosen_owner(design: Design, launch: int) -> pictures.Owner:
+    """Of the result's element that the visitor chose last."""
+    return zoom_of(design, _mapping(design, launch, None)).owner
+
+
+def zoom_of(design: Design, mapping: Mapping) -> Zoom:
+    shape, element = mapping.plane.shape, st.session_state.get(_key(mapping), ())
+    if len(element) != len(shape):
+        element = tuple(extent * 2 // 5 for extent in shape)  # a corner would show less
+    inside = tuple(max(min(at, extent - 1), 0) for at, extent in zip(element, shape, strict=True))
+    return _zoom(mapping, inside, design.target.warp_size)
+
+
+def _key(mapping: Mapping) -> str:
+    return f"element-{mapping.spans_grid}-{mapping.plane.name}"
+
+
+def _element_inputs(mapping: Mapping, view: Zoom) -> None:
+    def move(axis: int, value: int) -> None:
+        st.session_state[_key(mapping)] = (*view.element[:axis], value, *view.element[axis + 1 :])
+
+    for axis, (name, extent) in enumerate(zip(mapping.plane.axis_names, mapping.plane.shape, strict=True)):
+        bound = widgets.bound(f"coordinate-{axis}-{extent}", view.element[axis], partial(move, axis))
+        st.number_input(words.markdown(name), 0, extent - 1, width=90, **bound)
+
+
+def _sentences(design: Design, mapping: Mapping, view: Zoom) -> tuple[str, str]:
+    warp, lane = divmod(view.owner.thread, design.target.warp_size)
+    element = f"{mapping.plane.name}[{', '.join(map(str, view.element)) or '()'}]"
+    thread = f"thread {view.owner.thread} (warp {warp}, lane {lane})"
+    position = f"threadIdx is {view.owner.thread_index(mapping.kernel)}"
+    if not mapping.spans_grid:
+        return f"In each block, {thread} has {element}.", f"Its {position}. Others may hold copies."
+    block = _block_number(mapping, view)
+    return (
+        f"{element} is written by {thread} of block {block}.",
+        f"blockIdx is {view.owner.block}, and {position}.",
+    )
+
+
+def _block_number(mapping: Mapping, view: Zoom) -> int:
+    (x, y, z), grid = view.owner.block, mapping.kernel.grid
+    return x + grid[0] * (y + grid[1] * z)
+
+
+def _draw(design: Design, mapping: Mapping, height: int) -> None:
+    kernel, view, warp_size = mapping.kernel, zoom_of(design, mapping), design.target.warp_size
+    block, (warp, lane) = _block_number(mapping, view), divmod(view.owner.thread, warp_size)
+    part = "" if view.whole else "part of its "
+
+    def panel(
+        level: str, title: str, count: str, picture: pictures.Picture, inner: tuple[str, str, int]
+    ) -> Panel:
+        noun, tone, number = inner
+        size = words.shape([side for side in picture.cells.shape if side > 1])
+        caption = count if level == "grid" else f"{part}{size}{count}"
+        return Panel(
+            title,
+            caption,
+            picture,
+            (level, _PALE),
+            {number: (tone, 1)},
+            noun,
+            None if level == "grid" else view.element,
+            level,
+        )
+
+    warps, lanes = -(-kernel.threads // warp_size), min(kernel.threads - warp * warp_size, warp_size)
+    panels = [
+        panel(
+            "block",
+            f"Block {block}" if view.grid else "A block",
+            f", in {words.counted(warps, 'warp')}",
+            view.block,
+            ("warp", "warp", warp),
+        ),
+        panel(
+            "warp",
+            f"Warp {warp}",
+            f", in {words.counted(lanes, 'lane')}",
+            view.warp,
+            ("lane", "thread", lane),
+        ),
+        panel(
+            "thread", f"Thread {view.owner.thread}", ", numbered in turn", view.thread, ("turn", "thread", -1)
+        ),
+    ]
+    if view.grid:
+        blocks = math.prod(kernel.grid)
+        sampled = ", some drawn" if len(set(view.grid.cells.ravel().tolist())) < blocks else ""
+        count = f"{kernel.output.name} in {words.counted(blocks, 'block')}{sampled}"
+        panels.insert(0, panel("grid", "Grid", count, view.grid, ("block", "block", block)))
+    cells(
+        [[panel] for panel in panels],
+        key="tile-map",
+        height=height,
+        least_width=130,
+        on_pick=lambda element: st.session_state.update({_key(mapping): element}),
+    )
+
+
+def _inputs(design: Design, mapping: Mapping, view: Zoom) -> None:
+    def panel(reading: Reading) -> Panel:
+        plane = reading.picture.plane
+        amount = "" if reading.count is None else words.counted(reading.count, "element")
+        if reading.from_data:
+            amount = "the data says which"
+        caption = (amount or "too many to count") if reading.region else "not read for this element"
+        tones = {Mark.BLOCK: ("block", 0.45), Mark.CHOSEN: ("thread", 1.0)}
+        return Panel(
+            reading.region or plane.name, caption, reading.picture, ("grid", 0.16), tones, level="grid"
+        )
+
+    readings = _readings(design, mapping, view.element)
+    widgets.section(
+        "What it is computed from",
+        "Green is needed for this element, and orange for the others of its [[block]].",
+    )
+    if readings:
+        cells([[panel(reading)] for reading in readings], key="inputs", height=170, least_width=230)
+    else:
+        widgets.note("No input: its formula uses only indices and constants.")
+
+
+def _digits(design: Design, statement: Statement) -> None:
+    layout = statement.assign.layout
+    widgets.section(
+        "Its [[layout]]", "Each axis is cut into digits, and each digit given to a part of the hardware."
+    )
+    for axis in layout.places:
+        digits = layout.digits(axis, statement.kernel.block, design.target.warp_size)
+        parts = (f"{digit.extent} [[{digit.unit}s]], {digit.stride} apart" for digit in digits)
+        widgets.note(f"{axis.name} ({axis.extent}): {'  ×  '.join(parts) or 'one value'}")
+
+
+@lru_cache(maxsize=64)
+def _statements(design: Design, launch: int) -> list[Statement]:
+    return pictures.statements(design.lowered.tiles[launch])
+
+
+@lru_cache(maxsize=64)
+def _mapping(design: Design, launch: int, statement: int | None) -> Mapping:
+    if statement is not None:
+        return pictures.layout_mapping(_statements(design, launch)[statement])
+    kernel = design.lowered.tiles[launch]
+    return pictures.output_mapping(kernel, pictures.axis_names(design.schedule.names)[kernel.output.name])
+
+
+_zoom = lru_cache(maxsize=32)(pictures.zoom)
+
+
+@lru_cache(maxsize=32)
+def _readings(design: Design, mapping: Mapping, element: tuple[int, ...]) -> list[Reading]:
+    view, schedule = _zoom(mapping, element, design.target.warp_size), design.schedule
+    return pictures.inputs_read(
+        schedule.tensor(mapping.plane.name), element, view.block_elements, schedule.names
+    )

@@ -1,0 +1,68 @@
+"""The views of a design that several pages show."""
+
+import streamlit as st
+
+from app import crosslinks, gauges, listing, widgets, words
+from app.work import Design
+from nautilus import analysis
+from nautilus.emulate import KernelFault
+
+
+def launch_choice(design: Design) -> int | None:
+    """The position of the launch on show, at first the longest; None if there is no launch."""
+    launches = design.estimate.launches
+    if not launches:
+        widgets.empty_state("Nothing is launched", "Every output is empty, so there is no [[grid]] to show.")
+        return None
+    names = [launch.name for launch in launches]
+    if len(names) == 1:
+        return 0
+    longest = max(launches, key=lambda launch: launch.time_us).name
+    remembered = st.session_state.get("launch-name")
+    st.session_state.launch = remembered if remembered in names else longest
+    with st.container(horizontal=True, vertical_alignment="center"):
+        widgets.note(f"{len(names)} [[launches]], in order:", width="content")
+        chosen = st.segmented_control(
+            "Launch",
+            names,
+            key="launch",
+            required=True,
+            format_func=words.markdown,
+            on_change=lambda: st.session_state.update({"launch-name": st.session_state.launch}),
+            label_visibility="collapsed",
+            size="small",
+        )
+    return names.index(chosen or longest)
+
+
+def resources(design: Design, position: int) -> None:
+    estimate = design.estimate
+    floor = analysis.workload(design.program).floor_us(design.target, design.work.tf32)
+    share, detail = floor / estimate.time_us, f"[[estimated]]; [[floor|roofline]] {words.duration(floor)}"
+    label = "Time" if len(estimate.launches) == 1 else "Time of all launches"
+    gauges.launch_resources(
+        design, position, gauges.Gauge(label, words.duration(estimate.time_us), share, detail)
+    )
+
+
+def loop_nest(design: Design, height: int) -> None:
+    text = "\n".join(line.indented for line in design.nest) or "# no loops: every output is empty"
+    listing.listing(
+        text, "python", key="nest", label="Loop nest", height=height, links=crosslinks.of_nest(design)
+    )
+
+
+def cuda(design: Design, height: int, fault: KernelFault | None = None) -> None:
+    """It opens at the first function, past the helpers."""
+    source = design.source
+    suspects = {fault.origin, fault.other} if fault else set()
+    numbered = list(enumerate(zip(source.text.split("\n"), source.origins, strict=False), 1))
+    listing.listing(
+        source.text,
+        key="cuda",
+        label="CUDA",
+        height=height,
+        links=crosslinks.of_cuda(design),
+        faults=[n for n, (text, origin) in numbered if origin.stage and origin in suspects and text.strip()],
+        first_line=next((n - 1 for n, (text, _) in numbered if "__global__" in text), 1),
+    )

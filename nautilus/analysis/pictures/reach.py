@@ -1,0 +1,149 @@
+"""Subscripts run forward, from variables to elements, and backward, from elements to variables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nautilus.analysis.sampling import Flags, Integers, depends_on_data, evaluate
+from nautilus.ir import expr
+from nautilus.ir.index import Atom, Computed, Fused, Index, Quotient, Remainder, Var, flatten
+from nautilus.ir.node import Expr
+
+MOST_POINTS = 1 << 17
+_MOST_BOXES = 1 << 18
+_CUTS = 4  # of one variable's range, in each round of the search
+
+
+@dataclass(frozen=True)
+class Landing:
+    elements: Integers  # a row of coordinates for each point
+    values: Mapping[Var, Integers]  # of the variables there
+    complete: (
+        bool  # False if there were too many points, and some between the first and the last were left out
+    )
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The elements that `subscripts` name in `shape`, where `condition` holds. Make one with `of`."""
+
+    subscripts: tuple[Index, ...]
+    shape: tuple[int, ...]
+    condition: Expr
+    from_data: (
+        bool  # a subscript or condition depends on data, and counts as taking every value that it could
+    )
+
+    @staticmethod
+    def of(subscripts: Iterable[Index], shape: Sequence[int], condition: Expr) -> Reach:
+        def any_value(atom: Atom) -> Var | None:
+            unknown = isinstance(atom, Computed) and depends_on_data(atom.value)
+            return Var("data", atom.hi - atom.lo + 1, atom.lo) if unknown else None
+
+        given = tuple(subscripts)
+        known = expr.all_of(part for part in expr.conjuncts(condition) if not depends_on_data(part))
+        from_data = any(map(depends_on_data, (*given, condition)))
+        return Reach(tuple(at.replace(any_value) for at in given), tuple(shape), known, from_data)
+
+    @property
+    def vars(self) -> list[Var]:
+        return sorted(
+            self.condition.vars.union(*(at.vars for at in self.subscripts)), key=lambda var: var.serial
+        )
+
+    def forward(self, ranges: Mapping[Var, range], together: Mapping[Var, Integers] | None = None) -> Landing:
+        """Each variable runs through its range, by default its whole one; those in `together` run in step."""
+        together = together or {}
+        free = [var for var in self.vars if var not in together]
+        axes = [range(len(next(iter(together.values()), [0])))]
+        axes += [ranges.get(var, range(var.lo, var.lo + var.extent)) for var in free]
+        position, *columns = (axis.ravel() for axis in np.meshgrid(*_thinned(axes), indexing="ij"))
+        values = dict(zip(free, columns, strict=True)) | {var: at[position] for var, at in together.items()}
+        elements, happens = self._at(values, len(position))
+        complete = math.prod(map(len, axes)) <= MOST_POINTS
+        return Landing(elements[happens], {var: at[happens] for var, at in values.items()}, complete)
+
+    def backward(self, elements: Integers) -> tuple[Integers, dict[Var, Integers]]:
+        """Which rows of `elements` are reached, and by which values; a row may be listed several times.
+
+        Branch and bound: it cuts the range of the variable that matters most, and keeps the pieces whose
+        subscripts could still give the element. For digits of a layout, hardly more than one piece survives.
+        """
+        variables = self.vars
+        wanted = np.arange(len(elements))
+        low = np.tile(np.array([var.lo for var in variables], np.int64), (len(wanted), 1))
+        high = np.tile(np.array([var.hi for var in variables], np.int64), (len(wanted), 1))
+        while len(wanted) and (open_boxes := np.flatnonzero((high > low).any(axis=1))).size:
+            column = self._weightiest(variables, low[open_boxes[0]], high[open_boxes[0]])
+            wanted, low, high = (np.repeat(each, _CUTS, axis=0) for each in (wanted, low, high))
+            width = (high[:, column] - low[:, column]) // _CUTS + 1
+            low[:, column] += np.arange(len(wanted)) % _CUTS * width
+            high[:, column] = np.minimum(high[:, column], low[:, column] + width - 1)
+            possible = low[:, column] <= high[:, column]
+            box = {var: (low[:, number], high[:, number]) for number, var in enumerate(variables)}
+            for at, coordinate in zip(self.subscripts, elements[wanted].T, strict=True):
+                least, most = _bounds(at, box)
+                possible &= (least <= coordinate) & (coordinate <= most)
+            kept = np.flatnonzero(possible)[:_MOST_BOXES]
+            wanted, low, high = wanted[kept], low[kept], high[kept]
+        values = dict(zip(variables, low.T, strict=True))
+        reached, happens = self._at(values, len(wanted))
+        happens &= (reached == elements[wanted]).all(axis=1)
+        return wanted[happens], {var: at[happens] for var, at in values.items()}
+
+    def _at(self, values: Mapping[Var, Integers], count: int) -> tuple[Integers, Flags]:
+        elements = np.empty((count, len(self.shape)), np.int64)
+        for axis, at in enumerate(self.subscripts):
+            elements[:, axis] = evaluate(at, values)
+        inside = ((elements >= 0) & (elements < np.array(self.shape, np.int64))).all(axis=1)
+        return elements, inside & evaluate(self.condition, values)
+
+    def _weightiest(self, variables: Sequence[Var], low: Integers, high: Integers) -> int:
+        """The variable that, if it were known, would narrow the element down most."""
+        highs = np.where(np.eye(len(variables), dtype=bool), low[:, None], high[:, None])
+        box = {var: (low[number], highs[number]) for number, var in enumerate(variables)}
+        least, most = _bounds(flatten(self.subscripts, self.shape), box)
+        return int(np.where(high > low, most - least, np.iinfo(np.int64).max).argmin())
+
+
+def _thinned(axes: Sequence[range]) -> list[Integers]:
+    counts = [len(axis) for axis in axes]
+    while math.prod(counts) > MOST_POINTS:
+        counts[counts.index(max(counts))] = (max(counts) + 1) // 2
+    return [
+        np.linspace(axis.start, axis.stop - 1, count).round().astype(np.int64)
+        for axis, count in zip(axes, counts, strict=True)
+    ]
+
+
+def _bounds(at: Index, box: Mapping[Var, tuple[Any, Any]]) -> tuple[Any, Any]:
+    """Interval arithmetic, on arrays of intervals."""
+    least: Any = at.offset
+    most: Any = at.offset
+    for atom, weight in at.terms:
+        low, high = _atom_bounds(atom, box)[:: 1 if weight > 0 else -1]
+        least, most = least + low * weight, most + high * weight
+    return least, most
+
+
+def _atom_bounds(atom: Atom, box: Mapping[Var, tuple[Any, Any]]) -> tuple[Any, Any]:
+    match atom:
+        case Var():
+            return box[atom]
+        case Fused(operand):
+            return _bounds(operand, box)
+        case Quotient(operand, divisor):
+            low, high = _bounds(operand, box)
+            return low // divisor, high // divisor
+        case Remainder(operand, divisor):
+            low, high = _bounds(operand, box)
+            wraps = low // divisor != high // divisor
+            return np.where(wraps, 0, low % divisor), np.where(wraps, divisor - 1, high % divisor)
+    value = evaluate(Index(((atom, 1),), 0), {var: box[var][0] for var in atom.vars})
+    known = sum(box[var][1] - box[var][0] for var in atom.vars) == 0
+    return np.where(known, value, atom.lo), np.where(known, value, atom.hi)

@@ -1,0 +1,126 @@
+"""From the grid down to one thread: four pictures, each of the chosen part of the one before."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nautilus.analysis.pictures.mapping import Mapping, Owner
+from nautilus.analysis.pictures.plane import NOBODY, Picture, Plane
+from nautilus.analysis.pictures.reach import Landing
+from nautilus.analysis.sampling import Integers
+from nautilus.ir.index import Index, Var
+
+_MOST_ELEMENTS = 1 << 16  # in a block's picture
+_MOST_ROWS = 256
+_MOST_GRID_CELLS, _MOST_GRID_SIDE = 4096, 256
+
+
+@dataclass(frozen=True)
+class Zoom:
+    element: tuple[int, ...]
+    owner: Owner
+    block_elements: Integers
+    whole: bool  # False if the block has more elements than the pictures show
+    grid: Picture | None  # of block numbers, in which blockIdx.x counts fastest
+    block: Picture  # of warp numbers
+    warp: Picture  # of lanes
+    thread: Picture  # of the order in which the thread takes its elements
+
+
+def zoom(mapping: Mapping, element: Sequence[int], warp_size: int) -> Zoom:
+    """On `element`, or on the first if nobody has that."""
+    plane, reach = mapping.plane, mapping.reach
+    found, solutions = reach.backward(np.array([element], np.int64))
+    if not len(found):
+        first = reach.forward({})
+        element, solutions = first.elements[0].tolist(), dict(first.values)
+    element, values = tuple(element), {var: int(at[0]) for var, at in solutions.items()}
+    owner = Owner(tuple(mapping.block_index(values)), mapping.thread_number(values))
+
+    ranges = _loop_ranges(mapping, values)
+    landing = reach.forward(ranges | owner.block_ranges(mapping.kernel))
+    everywhere = np.zeros(len(landing.elements), np.int64)
+    threads, order = everywhere + mapping.thread_number(landing.values), everywhere + _order(mapping, landing)
+    places, centre = plane.project(landing.elements), plane.project(np.array([element], np.int64))[:, 0]
+    in_warp, in_thread = threads // warp_size == owner.thread // warp_size, threads == owner.thread
+    precedence = np.lexsort((-threads, in_warp, in_thread))  # of those who hold the same, the last is drawn
+
+    def picture(part: Integers, numbers: Integers) -> Picture:
+        return _compact(plane, places[:, part], numbers[part], centre)
+
+    block = picture(precedence, threads // warp_size)
+    return Zoom(
+        element,
+        owner,
+        landing.elements,
+        whole=all(len(part) == var.extent for var, part in ranges.items())
+        and len(block.rows) == len(np.unique(places[0])),
+        grid=_grid(mapping) if mapping.spans_grid else None,
+        block=block,
+        warp=picture(precedence[in_warp[precedence]], threads % warp_size),
+        thread=picture(np.flatnonzero(in_thread), order),
+    )
+
+
+def _loop_ranges(mapping: Mapping, values: dict[Var, int]) -> dict[Var, range]:
+    """All iterations, or where those are too many a part of the outer loops that holds `values`."""
+    ranges, room = {}, max(_MOST_ELEMENTS // mapping.kernel.threads, 1)
+    for loop in reversed([loop for loop in mapping.loops if loop in values]):
+        count = min(loop.extent, room)
+        start = values[loop] // count * count
+        ranges[loop], room = range(start, min(start + count, loop.extent)), room // count
+    return ranges
+
+
+def _order(mapping: Mapping, landing: Landing) -> Integers | int:
+    order: Integers | int = 0
+    for loop in mapping.loops:
+        if loop in landing.values:
+            order = order * loop.extent + landing.values[loop]
+    return order
+
+
+def _compact(plane: Plane, places: Integers, numbers: Integers, centre: Integers) -> Picture:
+    """Of the rows and columns that are used, or of as many as fit around `centre`."""
+    rows = _page(np.unique(places[0]), centre[0], _MOST_ROWS)
+    columns = _page(np.unique(places[1]), centre[1], 4 * _MOST_ELEMENTS // len(rows))
+    shown = np.isin(places[0], rows) & np.isin(places[1], columns)
+    cells = np.full((len(rows), len(columns)), NOBODY, np.int64)
+    cells[rows.searchsorted(places[0, shown]), columns.searchsorted(places[1, shown])] = numbers[shown]
+    return Picture(plane, rows, columns, cells)
+
+
+def _page(values: Integers, wanted: int, size: int) -> Integers:
+    start = values.searchsorted(wanted) // size * size
+    return values[start : start + size]
+
+
+def _grid(mapping: Mapping) -> Picture:
+    """A cell for each block's tile, or for every few where there are very many."""
+    plane, grid = mapping.plane, mapping.kernel.grid
+    first = plane.sides(mapping.reach.subscripts)
+    steps = [_tile_side(side.substitute(dict.fromkeys(mapping.kernel.blocks, 0))) for side in first]
+    while True:
+        counts = [-(-extent // step) for extent, step in zip(plane.extents, steps, strict=True)]
+        if counts[0] * counts[1] <= _MOST_GRID_CELLS and max(counts) <= _MOST_GRID_SIDE:
+            break
+        steps[counts.index(max(counts))] *= 2
+    rows, columns = (np.arange(count) * step for count, step in zip(counts, steps, strict=True))
+    corners = np.stack([side.ravel() for side in np.meshgrid(rows, columns, indexing="ij")])
+    found, values = mapping.reach.backward(plane.elements(corners))
+    x, y, z = mapping.block_index(values)
+    cells = np.full(corners.shape[1], NOBODY, np.int64)
+    cells[found] = x + grid[0] * (y + grid[1] * z)
+    return Picture(plane, rows, columns, cells.reshape(counts), (steps[0], steps[1]))
+
+
+def _tile_side(side: Index) -> int:
+    """How many neighbouring rows or columns the first block has."""
+    length = 1
+    for atom, weight in reversed(side.terms):
+        if 0 < weight <= length:
+            length += (atom.hi - atom.lo) * weight
+    return length

@@ -1,0 +1,32 @@
+"""Schedule: edit the steps, and watch loops, tiles, resources and CUDA follow."""
+
+import streamlit as st
+
+from app import primitives, state, steps, tile_map, views, widgets
+
+widgets.header("Schedule", "Say how: which [[block]] and [[thread]] does what, in which order.")
+design = state.design()
+left, right = st.columns([35, 65], gap="medium")
+with left:
+    steps.toolbar()
+    as_steps, as_knobs = st.tabs(["Steps", "Knobs"], key="schedule-tab", on_change="rerun")
+    with as_steps:
+        steps.editor(height=380)
+        if as_steps.open:
+            steps.refusal()
+            primitives.form()
+    with as_knobs:
+        if as_knobs.open:
+            steps.knobs()
+            steps.refusal()
+with right:
+    if (launch := views.launch_choice(design)) is not None:
+        views.resources(design, launch)
+        tile_map.overview(design, launch)
+    with st.grid(2, min_column_width=400):
+        with st.container():
+            widgets.section("Loop nest", "Click a line or a step to mark its CUDA.")
+            views.loop_nest(design, height=385)
+        with st.container():
+            widgets.section("CUDA")
+            views.cuda(design, height=385)

@@ -1,0 +1,18 @@
+"""See: pictures of the lowered program."""
+
+import streamlit as st
+
+from app import state, stepper, tile_map, views, widgets
+
+VIEWS = {
+    "Who computes what": tile_map.explorer,
+    "Step through": stepper.stepper,
+}
+
+widgets.header("See", "From the [[grid]] to a [[block]], a [[warp]] and one [[thread]].")
+design = state.design()
+if (launch := views.launch_choice(design)) is not None:
+    for tab, view in zip(st.tabs(list(VIEWS), key="see-tab", on_change="rerun"), VIEWS.values(), strict=True):
+        if tab.open:
+            with tab:
+                view(design, launch)
