@@ -130,14 +130,14 @@ def _operator(name: str, *operands: _Piece) -> _Piece:
     )
 
 
-def _name(name: str) -> str:
+def name_latex(name: str) -> str:
     """Only the letters of an identifier get through, and KaTeX gives none of them a meaning but `_`."""
     letters = re.sub("[\u0300-\u036f]", "", identifier(name)).replace("_", r"\_")  # it refuses stray accents
     return letters if re.fullmatch("[a-zA-Zα-ω]", letters) else rf"\text{{{letters}}}"
 
 
 def _subscripted(name: str, subscripts: list[str]) -> str:
-    return f"{_name(name)}_{{{','.join(subscripts)}}}" if subscripts else _name(name)
+    return f"{name_latex(name)}_{{{','.join(subscripts)}}}" if subscripts else name_latex(name)
 
 
 def _number(value: Number, dtype: str) -> _Piece:
@@ -191,7 +191,7 @@ def _upper_side(condition: Expr) -> Expr | None:
 class _Setter:
     def __init__(self, body: Expr, names: Mapping[Tensor, str], axes: Mapping[Var, str]) -> None:
         self.names = names
-        self.axes = {axis: _name(name) for axis, name in axes.items()}
+        self.axes = {axis: name_latex(name) for axis, name in axes.items()}
         self.pieces: dict[Expr, _Piece] = {}
         for node in walk(body):
             self.pieces[node] = self._piece(node)
@@ -270,7 +270,7 @@ def latex(tensor: Tensor, names: Mapping[Tensor, str]) -> str:
     body = tensor.body
     if body is None:
         shape = r" \times ".join(map(str, tensor.shape))
-        return rf"{_name(name)} \in \text{{{tensor.dtype}}}^{{{shape}}}"
+        return rf"{name_latex(name)} \in \text{{{tensor.dtype}}}^{{{shape}}}"
     if isinstance(body, Op) and body.name == "cast" and body.dtype in dtypes.FLOATS:
         (body,) = body.operands  # rounding to the declared type
     setter = _Setter(body, names, tensor.axis_names)

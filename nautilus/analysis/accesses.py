@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from nautilus.analysis import banks
+from nautilus.analysis import banks, sites
 from nautilus.analysis.footprint import distinct_values
 from nautilus.analysis.sampling import Sampler
 from nautilus.analysis.sites import Loop, Site
 from nautilus.ir import dtypes, expr, thread
-from nautilus.ir.index import Index, Var
+from nautilus.ir.expr import Load
+from nautilus.ir.index import Index, Var, flatten, index
+from nautilus.ir.instructions import BulkLoad, BulkStore, GroupMultiply, LoadMatrices, StoreMatrices
 from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.node import Expr
 from nautilus.ir.origin import Origin
-from nautilus.ir.thread import Buffer, Copy, Store
+from nautilus.ir.thread import Buffer, Copy, Instruction, Launch, Store
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,7 @@ class Access:
     elements: int = 1  # neighbours that a lane moves at once
     conditions: tuple[Expr, ...] = ()  # beyond those around the statement
     asynchronous: bool = False
+    by_engine: bool = False  # the copy engine or a tensor core makes it, with no request from a warp
 
     @property
     def guards(self) -> tuple[Expr, ...]:
@@ -57,12 +60,15 @@ class AccessCount:
     least_sectors: float = 0  # that would hold the bytes which the requests want
     wavefronts: float = 0  # cycles of the pipe that serves L1 and shared memory
     least_wavefronts: float = 0  # in shared memory, with no conflict
-    access: Access | None = field(default=None, repr=False, compare=False)
+    access: Access = field(kw_only=True, repr=False, compare=False)
 
 
-def accesses_at(site: Site) -> Iterator[Access]:
+def accesses_at(site: Site, launch: Launch) -> Iterator[Access]:
     """Reads, then writes, of buffers in every scope."""
     statement = site.statement
+    if isinstance(statement, Instruction):  # its operands are addresses, not reads
+        yield from _instruction_accesses(site, launch)
+        return
     for part in thread.expressions_of(statement):
         for load, guard in expr.guarded_loads(part):
             assert isinstance(load.source, Buffer)
@@ -75,13 +81,48 @@ def accesses_at(site: Site) -> Iterator[Access]:
             yield Access(site, target, to, True, count, (), asynchronous)
 
 
+def _instruction_accesses(site: Site, launch: Launch) -> Iterator[Access]:
+    def tile_at(start: Load, writes: bool, elements: int, *conditions: Expr) -> Access:
+        assert isinstance(start.source, Buffer)
+        return Access(site, start.source, start.indices[0], writes, elements, conditions, True, True)
+
+    thread_number = sites.thread_number(launch)
+    match statement := site.statement:
+        case LoadMatrices(_, row, count) | StoreMatrices(_, row, count):
+            giving = expr.conjuncts(expr.less(thread_number % 32, 8 * count))
+            elements = CHUNK_BYTES // dtypes.size_of(row.dtype)
+            rows = tile_at(row, isinstance(statement, StoreMatrices), elements, *giving)
+            yield replace(rows, asynchronous=False, by_engine=False)
+        case GroupMultiply(_, a, b, n, a_layout):
+            depth, leader = 32 // dtypes.size_of(b.dtype), expr.equal(thread_number % 128, 0)
+            yield tile_at(b, False, n * depth, leader)
+            if a_layout:
+                yield tile_at(a, False, 64 * depth, leader)
+        case BulkLoad(start, tensor_map, corner) | BulkStore(start, tensor_map, corner):
+            *rows_of_box, length = tensor_map.box
+            box = [Var("row", extent) for extent in rows_of_box]
+            within = (*map(index, box), index(0))
+            offset = flatten(
+                (at + row for at, row in zip(corner, within, strict=True)), tensor_map.buffer.shape
+            )
+            by_rows = replace(site, loops=(*site.loops, *(Loop(row, "whole", False) for row in box)))
+            stores = isinstance(statement, BulkStore)
+            yield Access(by_rows, tensor_map.buffer, offset, stores, length, (), True, True)
+            yield tile_at(start, not stores, math.prod(tensor_map.box))
+
+
 def count_access(access: Access, sampler: Sampler) -> AccessCount:
     launch, share = sampler.launch, sampler.share(access.guards)
     blocks = math.prod(launch.grid)
-    repeats, offset, width = _as_compiled(access)
+    repeats, offset, width = as_compiled(access)
     requests = blocks * sampler.warps * share.warps * repeats
     sectors = least_sectors = least_wavefronts = 0.0
-    if access.buffer.scope == "local":  # the hardware interleaves the threads' arrays
+    if access.by_engine and access.buffer.scope == "global":
+        sectors = least_sectors = -(-width // banks.SECTOR_BYTES)
+        wavefronts = 0.0
+    elif access.by_engine:
+        wavefronts = least_wavefronts = width / banks.LINE_BYTES
+    elif access.buffer.scope == "local":  # the hardware interleaves the threads' arrays
         wavefronts = sampler.warp_size * max(width, banks.BANK_BYTES) / banks.LINE_BYTES
     else:
         offsets, active = sampler.sample(offset, access.guards)
@@ -111,7 +152,7 @@ def count_access(access: Access, sampler: Sampler) -> AccessCount:
     )
 
 
-def _as_compiled(access: Access) -> tuple[float, Index, int]:
+def as_compiled(access: Access) -> tuple[float, Index, int]:
     """How often a thread issues the access, at which offset and how wide.
 
     In straight-line code the compiler reads each address once, lifts a read out of a loop that does not move

@@ -11,12 +11,14 @@ from nautilus.analysis.sites import Site
 from nautilus.ir import dtypes, expr, thread
 from nautilus.ir.expr import Load, Named, Op
 from nautilus.ir.index import Index, Var, Xor
+from nautilus.ir.instructions import GroupMultiply, LoadMatrices, StoreMatrices, WarpMultiply
 from nautilus.ir.node import Expr
-from nautilus.ir.thread import Barrier, Buffer, Commit, Copy, For, If, Statement, Store, Wait
+from nautilus.ir.thread import Barrier, Buffer, Commit, Copy, For, If, Instruction, Statement, Store, Wait
 from nautilus.target import Target
 
 Cost = Mapping[str, float]  # instructions, by pipe
 
+TENSOR_PIPES = ("tensor", "tf32")  # their work is counted in multiply-adds a lane, not in instructions
 _SIMPLE: Cost = {"integer": 1}  # this pipe also compares, selects, and takes the maximum of floats
 # Read from the machine code of one call of each.
 _FLOAT_COSTS: dict[str, Cost] = {
@@ -48,6 +50,8 @@ def lanes(target: Target) -> dict[str, float]:
         "special": 16,
         "shuffle": 32,
         "control": 128,
+        "tensor": target.tensor_lanes,
+        "tf32": target.tf32_lanes,
     }
 
 
@@ -59,9 +63,21 @@ def statement_cost(site: Site) -> Cost:
             return {"integer": 2 / site.loops[-1].copies, "control": 1 / site.loops[-1].copies}
         case If():
             return {"control": 0.5}  # a short body is predicated, with no branch
-        case Barrier() | Commit() | Wait():
+        case WarpMultiply(_, _, b):
+            return _multiplication(8, b.dtype)
+        case GroupMultiply(_, _, b, n):
+            return _multiplication(n, b.dtype)
+        case LoadMatrices() | StoreMatrices():
+            return {}
+        case Barrier() | Commit() | Wait() | Instruction():
             return {"control": 1}
     return {}
+
+
+def _multiplication(columns: int, dtype: str) -> Cost:
+    """A warp takes 16 rows, and 32 bytes of the summed axis."""
+    multiply_adds = 16 * columns * 32 // dtypes.size_of(dtype)
+    return {"tf32" if dtype == "float32" else "tensor": multiply_adds / 32, "control": 1}
 
 
 def operator_cost(node: Op, in_fma: bool = False) -> Cost:

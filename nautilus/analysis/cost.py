@@ -23,6 +23,8 @@ LIMITERS = {
     "issue": "the rate at which instructions are issued",
     "float32": "float32 arithmetic",
     "float64": "float64 arithmetic",
+    "tensor": "the tensor cores",
+    "tf32": "the tensor cores",
     "integer": "integer arithmetic and comparisons",
     "special": "special functions and conversions",
     "shuffle": "shuffles between lanes",
@@ -64,6 +66,7 @@ class LaunchEstimate:
     time_us: float
     bounds_us: Mapping[str, float]  # how long each of LIMITERS would take alone
     waves: float  # blocks, over as many as the GPU holds at once
+    resident_warps: int  # on the busiest SM
     idle_share: float  # of the SMs' time, because blocks do not divide evenly among them
 
     @property
@@ -127,7 +130,8 @@ def _time_launch(launch: LaunchCounts, target: Target, cold: float, constants: C
                 bounds[resource] += waves * needed / cycles_per_us
     busiest = -(-launch.blocks // target.sm_count)
     idle = 1 - launch.blocks / (busiest * target.sm_count) if busiest else 0
-    return LaunchEstimate(launch, time_us, dict(bounds), launch.blocks / at_once, idle)
+    warps = min(busiest, launch.blocks_per_sm) * launch.warps
+    return LaunchEstimate(launch, time_us, dict(bounds), launch.blocks / at_once, warps, idle)
 
 
 def _wave_cycles(

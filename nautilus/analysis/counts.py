@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nautilus.analysis.accesses import AccessCount, accesses_at, count_access
-from nautilus.analysis.arithmetic import count_instructions
+from nautilus.analysis.arithmetic import TENSOR_PIPES, count_instructions
 from nautilus.analysis.registers import arrays_in_memory, guess_registers
 from nautilus.analysis.reuse import Flow, flows
 from nautilus.analysis.sampling import Sampler
@@ -48,8 +48,11 @@ class LaunchCounts:
     @property
     def issued(self) -> float:
         """All instructions. An asynchronous copy is one, though it makes two accesses."""
-        doubled = sum(x.requests for x in self.accesses if x.writes and x.access and x.access.asynchronous)
-        return sum(self.instructions.values()) + self.total("requests") - doubled
+        others = sum(count for pipe, count in self.instructions.items() if pipe not in TENSOR_PIPES)
+        unissued = (
+            x.requests for x in self.accesses if x.access.by_engine or (x.writes and x.access.asynchronous)
+        )
+        return others + self.total("requests") - sum(unissued)
 
     @property
     def l2_bytes(self) -> float:
@@ -81,7 +84,7 @@ def count(module: Module, target: Target, registers: TrueUse | None = None) -> C
 
 def _count(launch: Launch, module: Module, target: Target, use: tuple[int, int] | None) -> LaunchCounts:
     sites, sampler = sites_of(launch), Sampler(launch, module.warp_size)
-    accesses = [access for site in sites for access in accesses_at(site)]
+    accesses = [access for site in sites for access in accesses_at(site, launch)]
     in_memory = arrays_in_memory(accesses)
     counts = [
         count_access(x, sampler) for x in accesses if x.buffer.scope != "local" or x.buffer in in_memory

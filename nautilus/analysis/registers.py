@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nautilus.analysis.accesses import Access
 from nautilus.analysis.sites import Site
-from nautilus.ir.thread import Buffer, Launch
+from nautilus.ir.thread import Buffer, Launch, Roles
 from nautilus.target import Target
 from nautilus.target.model import REGISTER_GRANULE, SCHEDULERS_PER_SM
 
@@ -42,6 +42,9 @@ def guess_registers(
         target.registers_per_sm // SCHEDULERS_PER_SM // -(-warps // SCHEDULERS_PER_SM) // target.warp_size
     )
     allowed = min(allowed // REGISTER_GRANULE * REGISTER_GRANULE, target.max_registers_per_thread)
+    roles = (role for site in sites if isinstance(site.statement, Roles) for role in site.statement.roles)
+    if traded := max((role.registers or 0 for role in roles), default=0):
+        return allowed, max(needed - traded, 0) * REGISTER_BYTES
     return min(round(needed * _SLACK + in_flight), allowed), max(needed - allowed, 0) * REGISTER_BYTES
 
 

@@ -44,10 +44,10 @@ def usable_l2(target: Target) -> float:
 def flows(launch: Launch, counts: Sequence[AccessCount], target: Target, blocks_per_sm: int) -> list[Flow]:
     groups: dict[tuple[Buffer, bool], list[AccessCount]] = defaultdict(list)
     for count in counts:
-        if count.access and count.scope == "global" and count.requests:
+        if count.scope == "global" and count.requests:
             groups[count.access.buffer, count.writes].append(count)
     reads = [count.access for (_, writes), group in groups.items() for count in group if not writes]
-    streams = _streams(access for access in reads if access)
+    streams = _streams(reads)
     blocks = math.prod(launch.grid)
     resident = max(min(blocks_per_sm, -(-blocks // target.sm_count)), 1)
     threads = {var: var.extent for var in launch.thread_index}
@@ -63,8 +63,7 @@ def flows(launch: Launch, counts: Sequence[AccessCount], target: Target, blocks_
         if writes:  # L1 writes through, and L2 gathers the parts of a sector
             to_sm, dram = in_sectors, min(in_sectors, requested)
         else:
-            bypass = all(count.access and count.access.asynchronous for count in group)
-            bypass = bypass and all(count.width == CHUNK_BYTES for count in group)
+            bypass = all(count.access.asynchronous and count.width >= CHUNK_BYTES for count in group)
             to_sm = in_sectors if bypass else min(in_sectors, l1.misses(buffer))
             once = min(everything.misses(buffer), _whole_sectors(buffer))
             dram = min(to_sm, once if l2.keeps(()) else max(once, l2.misses(buffer)))

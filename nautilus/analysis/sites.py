@@ -11,9 +11,21 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from nautilus.ir import dtypes, expr, thread
-from nautilus.ir.index import Computed, Index, Var, index
+from nautilus.ir.index import Computed, Index, Var, flatten, index
 from nautilus.ir.node import Expr
-from nautilus.ir.thread import Barrier, Block, Buffer, Comment, Declare, For, If, Launch, Let, Statement
+from nautilus.ir.thread import (
+    Barrier,
+    Block,
+    Buffer,
+    Comment,
+    Declare,
+    For,
+    If,
+    Launch,
+    Let,
+    Roles,
+    Statement,
+)
 
 # Left to itself, the CUDA compiler unrolls a loop whole up to about this many statements, else four times.
 _WHOLLY_UNROLLED_STATEMENTS = 128
@@ -54,11 +66,16 @@ class Site:
 
 
 def sites_of(launch: Launch) -> list[Site]:
-    return list(_Flattener().block(launch.body, Site()))
+    return list(_Flattener(launch).block(launch.body, Site()))
+
+
+def thread_number(launch: Launch) -> Index:
+    return flatten(reversed(launch.thread_index), reversed(launch.block))
 
 
 class _Flattener:
-    def __init__(self) -> None:
+    def __init__(self, launch: Launch) -> None:
+        self.thread = thread_number(launch)
         self.places: dict[Var, Index] = {}
         self.values: dict[Expr, Expr] = {}  # those that an index or a condition might use
         self.phase, self.purpose = 0, ""
@@ -95,9 +112,12 @@ class _Flattener:
                 yield from self.block(
                     statement.otherwise, _guarded(around, expr.op("not", statement.condition))
                 )
-            elif inner := thread.blocks_of(statement):
-                for body in inner:
-                    yield from self.block(body, around)
+            elif isinstance(statement, Roles):
+                first = 0
+                for role in statement.roles:
+                    members = expr.at_most(first, self.thread), expr.less(self.thread, first + role.threads)
+                    yield from self.block(role.body, _guarded(around, expr.all_of(members)))
+                    first += role.threads
 
     def site(self, statement: Statement, around: Site) -> Site:
         return Site(statement, around.loops, around.guards, self.phase, self.purpose, around.live)

@@ -15,10 +15,11 @@ from nautilus.analysis.accesses import Access, AccessCount
 from nautilus.analysis.sampling import Sampler
 from nautilus.analysis.sites import Site
 from nautilus.ir import expr
+from nautilus.ir.instructions import BulkLoad, LoadMatrices, WarpMultiply
 from nautilus.ir.thread import Barrier, Buffer, Copy, Store, Wait
 
 _REGISTERS_IN_FLIGHT = 32  # the most that the compiler gives to reads whose values it has no place for yet
-_SHUFFLE_STEPS = 7  # a shuffle takes as long as this many additions
+_SHUFFLE_STEPS, _MULTIPLY_STEPS = 7, 8  # a shuffle and an mma.sync take as long as this many additions
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,11 @@ def count_waits(
     warps = math.prod(sampler.launch.grid) * sampler.warps or 1
     stretches: dict[Hashable, list[tuple[Access, AccessCount]]] = defaultdict(list)
     for count in counts:
-        if (access := count.access) and not count.writes and count.scope != "local" and count.requests:
-            site = access.site
-            stretches[count.scope, _lead(access, sites, accesses), site.rolled, site.phase].append(
-                (access, count)
-            )
+        access, site = count.access, count.access.site
+        awaited = count.scope == "global" or (count.scope == "shared" and not access.by_engine)
+        if awaited and not count.writes and count.requests:
+            key = count.scope, _lead(access, sites, accesses), site.rolled, site.phase
+            stretches[key].append((access, count))
     trips = {"global": 0.0, "prefetched": 0.0, "shared": 0.0}
     in_flight = 0.0
     for members in stretches.values():
@@ -84,6 +85,8 @@ def _reach(access: Access, sampler: Sampler) -> float:
 def _has_place(access: Access) -> bool:
     """Whether the value goes straight into registers that the program has declared."""
     match access.site.statement:
+        case LoadMatrices():
+            return True
         case Copy(target):
             return target.scope == "local"
         case Store(buffer, _, value):
@@ -95,6 +98,9 @@ def _lead(read: Access, sites: Sequence[Site], accesses: Sequence[Access]) -> in
     """By how many iterations a read of global memory runs ahead of the work that needs it."""
     if read.buffer.scope != "global" or not read.site.rolled:
         return 0
+    if isinstance(statement := read.site.statement, BulkLoad):  # a ring has one signal for each stage
+        slot = statement.signal.indices[0]
+        return slot.hi - slot.lo
     if read.asynchronous:
         waits = (site.statement for site in sites if site.loops == read.site.rolled)
         return max((wait.pending + 1 for wait in waits if isinstance(wait, Wait)), default=0)
@@ -119,6 +125,9 @@ def _is_staged(held: Buffer, later: Sequence[Access]) -> bool:
 def _chain(site: Site) -> float:
     """How many times the statement updates one and the same register."""
     match site.statement:
+        case WarpMultiply(accumulator):
+            apart = math.prod(loop.counter.extent for loop in site.loops if loop.counter in accumulator.vars)
+            return site.trips / max(apart, 1) * _MULTIPLY_STEPS
         case Store(buffer, offset, value) if any(load.source is buffer for load in expr.loads(value)):
             apart = math.prod(loop.counter.extent for loop in site.loops if loop.counter in offset.vars)
             shuffles = any(isinstance(x, expr.Op) and x.name == "shuffle_xor" for x in expr.walk(value))
