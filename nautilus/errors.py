@@ -1,5 +1,8 @@
 """The errors that a user can cause. Anything else that escapes is a fault in Nautilus."""
 
+from collections.abc import Iterable
+from typing import Self
+
 
 class NautilusError(Exception):
     """Says what is wrong, on which line of the user's text if there is one, and what would help."""
@@ -21,6 +24,13 @@ class ScheduleError(NautilusError):
     """A schedule step is illegal, or the steps do not fit together."""
 
     step: int | None = None  # the position in the trace of the step at fault, where one is
+
+    @classmethod
+    def at(cls, steps: Iterable[int], cause: str, remedy: str = "") -> Self:
+        """Blames the last of `steps`."""
+        error = cls(cause, remedy)
+        error.step = max(steps, default=None)
+        return error
 
 
 class LimitError(NautilusError):

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nautilus.auto.rows import finish_parts
 from nautilus.auto.rule import Choice, Group, Knobs, Rule, arrange, ceil_div, cut, gather, pick, powers_of_two
 from nautilus.auto.structure import Contraction, contiguous_axis, largest_read, mapped, row_is_aligned, size
 from nautilus.ir import dtypes
-from nautilus.ir.expr import Load
+from nautilus.ir.expr import TRUE, Load
 from nautilus.ir.index import Var
 from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.node import Expr
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.operands import operands_within
+from nautilus.target.matrix_units import WGMMA
 
 _PADDED_ROW_BYTES = 128
+_LEAST_TILED_ROW = 16  # elements; a transposing pre-pass reads shorter rows as they come
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Side:
     axes: tuple[Var, ...]
     operands: list[Expr]
     along_depth: bool  # whether memory is contiguous along the reduction
+
+    is_box: bool  # whether a tile of it is a plain box of one tensor
 
     @property
     def element_bytes(self) -> int:
@@ -52,8 +57,10 @@ class Frame:
 
 
 class ContractionRule(Rule):
-    def __init__(self, group: Group, contraction: Contraction) -> None:
+    def __init__(self, group: Group, contraction: Contraction, dtype: str | None = None) -> None:
+        """With `dtype`, each side becomes one operand of that type."""
         super().__init__(group)
+        self.dtype = dtype
         (self.member,) = group.reductions
         self.contraction = contraction
         self.m, self.n, self.k = contraction.shape
@@ -64,14 +71,41 @@ class ContractionRule(Rule):
         operands = [
             x for x in operands_within(self.member.formula, usable) if role == "m" or x.vars & set(axes)
         ]
-        return Side(role, axes, operands, contiguous_axis(largest_read(*operands)) in self.contraction.depth)
+        along = contiguous_axis(largest_read(*operands))
+        only = operands[0] if len(operands) == 1 and self.member.formula.where is TRUE else None
+        is_box = (
+            isinstance(only, Load) and only.dtype == (self.dtype or only.dtype) and len(only.indices) <= 5
+        )
+        is_box &= len(axes) == len(self.contraction.depth) == 1 and along in (*axes, *self.contraction.depth)
+        if is_box and isinstance(only, Load):
+            is_box = (
+                only.indices[-1].atom is along and {at.atom for at in only.indices if at.terms} == only.vars
+            )
+            is_box &= sum(bool(at.terms) for at in only.indices) == len(only.vars)
+        return Side(role, axes, operands, along in self.contraction.depth, is_box)
+
+    def needs_turning(self, side: Side) -> bool:
+        """wgmma reads float32 only along the sum, so the pre-pass transposes an operand that lies across it."""
+        read = side.operands[0] if side.is_box else None
+        across = (
+            isinstance(read, Load)
+            and not side.along_depth
+            and read.indices[-2].atom in self.contraction.depth
+        )
+        return self.dtype == "float32" and across and WGMMA.is_on(self.target)
+
+    def padded(self, side: Side) -> list[Load]:
+        """What the pre-pass copies."""
+        return (
+            [x for x in side.operands if isinstance(x, Load)] if self.needs_turning(side) else side.unaligned
+        )
 
     def grid_knobs(self, largest_tile: int) -> dict[str, tuple[Choice, ...]]:
         tiles = size(self.contraction.batch) * self.m * self.n / largest_tile
         may_split = (
             self.group.may_reorder and self.options.allows("split") and tiles < 2 * self.target.sm_count
         )
-        may_pad = self.options.allows("padding") and any(side.unaligned for side in self.sides)
+        may_pad = self.options.allows("padding") and any(map(self.padded, self.sides))
         large = self.options.allows("block_order") and min(self.m, self.n) > 1024
         return {
             "parts": powers_of_two(1, 256 if may_split else 1, max(self.k // 256, 1)),
@@ -96,19 +130,24 @@ class ContractionRule(Rule):
     def overhead_us(self, knobs: Knobs) -> float:
         """A guess at the launch itself, and at the passes before and after it."""
         moved = (knobs["parts"] > 1) * knobs["parts"] * size(self.contraction.batch) * self.m * self.n * 8
-        padded = [read for side in self.sides for read in side.unaligned] if knobs["pad"] else []
+        padded = [read for side in self.sides for read in self.padded(side)] if knobs["pad"] else []
         moved += sum(2 * size(read.vars) * dtypes.size_of(read.dtype) for read in padded)
         return float(2 * (1 + len(padded) + (knobs["parts"] > 1)) + moved / (self.target.dram_gb_per_s * 1e3))
 
     def frame(self, schedule: Schedule, knobs: Knobs) -> Frame:
         stage, root = schedule[self.member.name], schedule[self.group.root.name]
-        for read in (read for side in self.sides for read in side.unaligned) if knobs["pad"] else ():
-            _pad(schedule, self.group.names[read.source], stage)
+        for side in self.sides if knobs["pad"] else ():
+            for read in self.padded(side):
+                last = [len(read.indices) - 2] if self.needs_turning(side) else []
+                repack(schedule, self.group.names[read.source], stage, last)
+        typed = {"dtype": self.dtype} if self.dtype else {}
         tiles: dict[str, list[Stage]] = {side.role: [] for side in self.sides}
         for side in self.sides:
             if side.operands:
                 axes = self.contraction.batch + side.axes + self.contraction.depth
-                tiles[side.role] = [schedule[tile] for tile in schedule.cache_operands(stage, axes, "shared")]
+                tiles[side.role] = [
+                    schedule[tile] for tile in schedule.cache_operands(stage, axes, "shared", **typed)
+                ]
         tiles["n"] = [
             tile for tile in tiles["n"] if tile.formula.copied not in [own.tensor for own in tiles["m"]]
         ]
@@ -148,11 +187,28 @@ class ContractionRule(Rule):
             tile.transpose(*(loop for loop in tile.axis if loop not in moving), *order)
 
 
-def _pad(schedule: Schedule, name: str, reader: Stage) -> None:
+def repack(schedule: Schedule, name: str, reader: Stage, last: Sequence[int] = ()) -> None:
+    """A pre-pass that copies a tensor into aligned rows, with the dimensions `last` moved to the end."""
     source = schedule.tensor(name)
-    if reader in schedule.readers(source):
-        multiples = [1] * (len(source.shape) - 1) + [_PADDED_ROW_BYTES // dtypes.size_of(source.dtype)]
-        padded = schedule[schedule.pad(source, multiples, [reader])]
-        place = cut(padded, gather(padded, padded.axis, "place"), "block", tile=2048)
-        padded.bind(place["block"], "blockIdx.x")
-        padded.cooperate(place["tile"], threads=256)
+    if reader not in schedule.readers(source):
+        return
+    unchanged = list(range(len(source.shape)))
+    order = [*(dimension for dimension in unchanged if dimension not in last), *last]
+    multiples = [1] * len(source.shape)
+    if len(last) < 2:  # a gap inside axes that are fused would spoil their runs
+        multiples[order[-1]] = _PADDED_ROW_BYTES // dtypes.size_of(source.dtype)
+    padded = schedule[schedule.pad(source, multiples, [reader], **({"order": order} if last else {}))]
+    if order[-1] != unchanged[-1] and source.shape[-1] >= _LEAST_TILED_ROW:
+        rows, columns = padded.axis[order.index(unchanged[-1])], padded.axis[-1]
+        batch = [loop for loop in padded.axis if loop not in (rows, columns)]
+        arrange(padded, [*batch, rows, columns])
+        *blocks, first, _ = padded.tile(rows, columns, 64, 64)
+        block = gather(padded, [*batch, *blocks], "block")
+        tile = schedule[schedule.cache_read(source, "shared", [padded])]
+        tile.compute_at(padded, block)
+        tile.pad_rows(1)
+    else:
+        span = 2048 if order == unchanged else 512
+        block, first = cut(padded, gather(padded, padded.axis, "place"), "block", tile=span).values()
+    padded.bind(block, "blockIdx.x")
+    padded.cooperate(first, threads=256)

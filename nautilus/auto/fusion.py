@@ -10,6 +10,7 @@ from nautilus.auto.register_tiles import RegisterTileRule
 from nautilus.auto.rows import RowRule
 from nautilus.auto.rule import Group, Member, Rule
 from nautilus.auto.structure import Contraction, axis_map, contiguous_axis, largest_read, size
+from nautilus.auto.tensor_cores import TensorCoreRule, instructions_for, operand_type
 from nautilus.ir import expr
 from nautilus.ir.index import Var
 from nautilus.schedule import Schedule, Stage
@@ -134,13 +135,18 @@ def rules_for(schedule: Schedule, target: Target, options: Options) -> Iterator[
             inside = [before] if before else _row_chain(stage, formulas, target)
         taken.update(member.name for member in inside)
         root = Member(stage.name, formula, _own_axes(formula))
-        yield _rule(Group(root, tuple(inside), dict(schedule.names.items()), target, options))
+        yield _rule(
+            Group(root, tuple(inside), stage.tensor.dtype, dict(schedule.names.items()), target, options)
+        )
 
 
 def _rule(group: Group) -> Rule:
     if not group.reductions:
         return TransposeRule(group) if crossing_reads(group.root.formula) else MapRule(group)
     if contraction := Contraction.of(group.reductions[0].formula):
+        dtype = operand_type(group.reductions[0].formula, contraction, group.options.tf32)
+        if dtype and instructions_for(group.target, group.options):
+            return TensorCoreRule(group, contraction, dtype)
         return RegisterTileRule(group, contraction)
     elements = size(group.root.formula.axes)
     return (

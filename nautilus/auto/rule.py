@@ -37,6 +37,7 @@ class Group:
 
     root: Member
     inside: tuple[Member, ...]
+    result_type: str
     names: Mapping[object, str]  # of tensors
     target: Target
     options: Options
@@ -58,6 +59,7 @@ class Rule(ABC):
     def __init__(self, group: Group) -> None:
         self.group, self.target, self.options = group, group.target, group.options
         self.knobs: dict[str, tuple[Choice, ...]] = {}
+        self._verdicts: dict[tuple[Choice, ...], bool] = {}
 
     @abstractmethod
     def accepts(self, knobs: Knobs) -> bool:
@@ -90,10 +92,16 @@ class Rule(ABC):
         """One knob moved a notch; or where that alone is refused, another with it."""
         found: dict[tuple[Choice, ...], Knobs] = {}
         for name, moved in self._moves(knobs):
-            mended = (near for other, near in self._moves(moved) if other != name and self.accepts(near))
-            for near in [moved] if self.accepts(moved) else mended:
+            mended = (near for other, near in self._moves(moved) if other != name and self._accepts(near))
+            for near in [moved] if self._accepts(moved) else mended:
                 found[tuple(near.values())] = near
         return list(found.values())
+
+    def _accepts(self, knobs: Knobs) -> bool:
+        """Remembers, since the neighbourhoods of a search overlap."""
+        if (key := tuple(knobs.values())) not in self._verdicts:
+            self._verdicts[key] = self.accepts(knobs)
+        return self._verdicts[key]
 
     def _moves(self, knobs: Knobs) -> Iterator[tuple[str, Knobs]]:
         for name, choices in self.knobs.items():

@@ -19,8 +19,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nautilus.ir import dtypes
-from nautilus.ir.expr import TRUE, Load, loads
-from nautilus.ir.index import Index, Var, flatten
+from nautilus.ir.expr import TRUE, Load, Source, loads
+from nautilus.ir.index import Index, Var, flatten, index
 from nautilus.ir.layout import Layout, Storage, ThreadDigit, ThreadVar
 from nautilus.ir.node import Expr
 from nautilus.ir.origin import Origin
@@ -61,6 +61,19 @@ class Assign:
     purpose: str  # a sentence for the reader
     combiner: str | None = None
     mask: Expr = TRUE
+    instruction: str | None = None  # "tma", "mma" or "wgmma", if the threads do not do it element by element
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Multiply(Assign):
+    """`target += a * b` on the tensor cores; with no combiner, the sum replaces the target.
+
+    The layout's axes are m, n and k, and its loops k, the steps along m and n, `half` and `element`.
+    """
+
+    a: Load
+    b: Load
+    corner: tuple[Index, Index]  # of the share of the warps that issue one instruction together
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,24 +95,43 @@ class Allocate:
 
 @dataclass(frozen=True, eq=False)
 class Serial:
+    """`var` runs through its range, or from `start` to `stop`, which are the same for the whole block."""
+
     var: Var
     body: Body
     origin: Origin
     unroll: bool = False
+    start: Index | None = None
+    stop: Index | None = None
+    step: int = 1
+
+    @property
+    def first(self) -> Index:
+        return self.start or index(0)
+
+    @property
+    def end(self) -> Index:
+        return self.stop or index(self.var.extent)
+
+    @property
+    def is_static(self) -> bool:
+        return not (self.start or self.stop)
 
 
-@dataclass(frozen=True, eq=False)
-class Pipeline:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pipeline(Serial):
     """A serial loop whose `copies`, from global to shared memory, run `stages - 1` iterations ahead."""
 
-    var: Var
     copies: tuple[Assign, ...]
-    body: Body
-    origin: Origin
     stages: int
+    producer: bool = False  # a warp of its own starts the kernel's bulk loads
+
+    @property
+    def copies_by_threads(self) -> list[Assign]:
+        return [copy for copy in self.copies if not copy.instruction]
 
 
-Step = Assign | AllReduce | Allocate | Serial | Pipeline
+Step = Assign | AllReduce | Allocate | Serial
 Body = tuple[Step, ...]
 
 
@@ -124,6 +156,11 @@ class TileKernel:
         return math.prod(self.block)
 
     @property
+    def outputs(self) -> list[Tensor]:
+        targets = (step.target.source for step in steps(self.body) if isinstance(step, Assign))
+        return [target for target in targets if isinstance(target, Tensor)]
+
+    @property
     def tiles(self) -> list[Tile]:
         return [step.tile for step in steps(self.body) if isinstance(step, Allocate)]
 
@@ -134,12 +171,26 @@ def steps(body: Body) -> Iterator[Step]:
         yield step
         if isinstance(step, Pipeline):
             yield from step.copies
-        if isinstance(step, Serial | Pipeline):
+        if isinstance(step, Serial):
             yield from steps(step.body)
 
 
 def reads(assign: Assign) -> list[Load]:
     return loads(assign.value, assign.mask)
+
+
+def sources(body: Body) -> list[Source]:
+    """The tensors and tiles that are read, each once."""
+    assigns = (step for step in steps(body) if isinstance(step, Assign))
+    return list(dict.fromkeys(load.source for assign in assigns for load in reads(assign)))
+
+
+def is_bulk_load(step: Step) -> bool:
+    return isinstance(step, Assign) and step.instruction == "tma" and isinstance(step.target.source, Tile)
+
+
+def is_bulk_store(step: Step) -> bool:
+    return isinstance(step, Assign) and step.instruction == "tma" and isinstance(step.target.source, Tensor)
 
 
 def is_shared(access: Load) -> bool:

@@ -13,6 +13,11 @@ def to_text(kernels: Iterable[TileKernel], warp_size: int) -> str:
     return "\n\n".join("\n".join(_Printer(kernel, warp_size).lines()) for kernel in kernels)
 
 
+def _range(loop: Serial) -> str:
+    start, step = f"{loop.start} <= " * bool(loop.start), f" in steps of {loop.step}" * (loop.step > 1)
+    return f"{start}{loop.var} < {loop.end}{step}"
+
+
 class _Printer:
     def __init__(self, kernel: TileKernel, warp_size: int) -> None:
         self.kernel, self.warp_size = kernel, warp_size
@@ -33,11 +38,12 @@ class _Printer:
                 case AllReduce(tile, combiner, across):
                     threads = " × ".join(str(digit.extent) for digit in across)
                     lines = [f"{tile.name} = {combiner} of {tile.name} across {threads} threads"]
-                case Serial(var, inner):
-                    lines = [f"for {var} < {var.extent}:", *self.body(inner)]
-                case Pipeline(var, copies, inner):
-                    head = f"pipeline {var} < {var.extent}, {step.stages} stages:"
+                case Pipeline(body=inner, copies=copies):
+                    producer = ", by a producer warp" * step.producer
+                    head = f"pipeline {_range(step)}, {step.stages} stages{producer}:"
                     lines = [head, *self.body(copies), "  then", *self.body(inner)]
+                case Serial(body=inner):
+                    lines = [f"for {_range(step)}:", *self.body(inner)]
             yield from (_INDENT + line for line in lines)
 
     def tile(self, tile: Tile) -> str:
@@ -54,7 +60,7 @@ class _Printer:
     def assign(self, assign: Assign) -> str:
         combiner = SYMBOLS.get(assign.combiner or "", assign.combiner or "")
         mask = "" if assign.mask is TRUE else f"  where {assign.mask}"
-        return f"{assign.target} {combiner}= {assign.value}{mask}"
+        return f"{assign.target} {combiner}= {assign.value}{mask}{f'  by {assign.instruction}' * bool(assign.instruction)}"
 
     def layout(self, layout: Layout) -> Iterator[str]:
         for axis in layout.places:

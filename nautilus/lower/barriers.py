@@ -47,17 +47,19 @@ def find_barriers(body: Body, through_memory: Collection[AllReduce]) -> dict[Ste
                 case AllReduce() if step in through_memory:  # its tile stands for its scratch memory
                     arrive(step, state, _Unsettled(written=frozenset([step.tile])))
                     state = _Unsettled(read=frozenset([step.tile]))
+                case Pipeline() if copies := step.copies_by_threads:
+                    rings = frozenset().union(*(_touched(copy).written for copy in copies))
+                    arrive(step, state, _Unsettled(written=rings))
+                    after = run(step.body, _Unsettled(read=rings))
+                    state = after if step.is_static else after | state  # it may not run at all
                 case Serial():
                     # What the loop only reads is settled once, before it.
                     inside = [_touched(inner) for inner in tile.steps(step.body) if isinstance(inner, Assign)]
                     whole = reduce(operator.or_, inside, _Unsettled())
                     state = arrive(step, state, _Unsettled(read=whole.read - whole.written))
                     after = run(step.body, state)
-                    state = run(step.body, state | after) if step.var.extent > 1 else after  # the back edge
-                case Pipeline():
-                    rings = frozenset().union(*(_touched(copy).written for copy in step.copies))
-                    arrive(step, state, _Unsettled(written=rings))
-                    state = run(step.body, _Unsettled())
+                    after = run(step.body, state | after) if step.var.extent > 1 else after  # the back edge
+                    state = after if step.is_static else after | state
         return state
 
     run(body, _Unsettled())
@@ -68,7 +70,8 @@ def _touched(assign: Assign) -> _Unsettled:
     def shared(*accesses: Load) -> frozenset[Tile]:
         return frozenset(x.source for x in accesses if isinstance(x.source, Tile) and tile.is_shared(x))
 
-    return _Unsettled(shared(*tile.reads(assign)), shared(assign.target))
+    written = frozenset() if tile.is_bulk_load(assign) else shared(assign.target)  # its signals order it
+    return _Unsettled(shared(*tile.reads(assign)), written)
 
 
 def _names(tiles: frozenset[Tile]) -> str:

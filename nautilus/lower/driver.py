@@ -11,7 +11,7 @@ from nautilus.ir import dtypes, expr, thread_text, tile_text
 from nautilus.ir.tensor import Program, Tensor
 from nautilus.ir.thread import Buffer, Launch, Module
 from nautilus.ir.tile import TileKernel
-from nautilus.lower import limits
+from nautilus.lower import approximation, limits
 from nautilus.lower.naming import name_addresses, name_values
 from nautilus.lower.threads import make_threads
 from nautilus.lower.tiles import make_tiles
@@ -43,7 +43,7 @@ def lower(schedule: Schedule, args: Sequence[Tensor], target: Target) -> Lowered
     check_arguments(schedule, args)
     placements = place(schedule)
     stored, buffers, workspace = _global_memory(schedule, args, placements)
-    tiles = tuple(make_tiles(placement, stored) for placement in placements)
+    tiles = tuple(make_tiles(placement, stored, target) for placement in placements)
     for kernel in tiles:
         limits.check_shape(kernel, target)
     module = Module(
@@ -103,6 +103,11 @@ def _freedoms(schedule: Schedule, placements: Sequence[Placement]) -> tuple[str,
     stages = [placed for placement in placements for placed in placement.stages]
     if any(placed.reorders and placed.formula.rounds_by_order for placed in stages):
         taken[REORDERED] = None
+    for stage in (placed.stage for placed in stages):
+        if stage.approximates:
+            taken[approximation.FREEDOM] = None
+        if stage.cooperation and stage.cooperation.tf32:
+            taken["float32 factors are cut short to TF32"] = None
     if schedule.strict and taken:
         raise ScheduleError(f"The schedule is strict, but {' and '.join(taken)}.")
     nodes = expr.walk(*(placed.formula.term for placed in stages))

@@ -99,21 +99,40 @@ def _deal(axes: Sequence[Var], thread: ThreadVar, width: int, regular: bool) -> 
     )
 
 
+def undivided(axes: Sequence[Var]) -> Layout:
+    """One thread has it all."""
+    loops = {axis: Var(axis.name, axis.extent) for axis in axes if axis.extent > 1}
+    return Layout({axis: index(loop) for axis, loop in loops.items()}, tuple(loops.values()))
+
+
 def adopted(axes: Sequence[Var], value: Expr) -> Layout | None:
     """The layout of a register tile that `value` reads, so that each thread works on what it holds."""
-    best: Layout | None = None
-    for load in expr.loads(value):
-        if isinstance(load.source, Tile) and isinstance(held := load.source.arrangement, Layout):
-            along = [subscript.atom for subscript in load.indices]
-            places = {a: at for a, at in zip(along, held.places.values(), strict=True) if isinstance(a, Var)}
-            fits = len(places) == len(along) and places.keys() <= set(axes)
-            if fits and len(places) > len(best.places if best else ()):
-                best = replace(held, places=places)
-    if best is None:
+    held = (_as_read(load, axes) for load in expr.loads(value))
+    best = max(filter(None, held), key=lambda layout: len(layout.places), default=None)
+    if best is None or not best.places:
         return None
-    rest = {axis: Var(axis.name, axis.extent) for axis in axes if axis not in best.places and axis.extent > 1}
-    places = {**best.places, **{axis: index(loop) for axis, loop in rest.items()}}
-    return replace(best, places=places, loops=(*rest.values(), *best.loops))
+    rest = undivided([axis for axis in axes if axis not in best.places])
+    return replace(best, places={**best.places, **rest.places}, loops=(*rest.loops, *best.loops))
+
+
+def _as_read(load: Load, axes: Sequence[Var]) -> Layout | None:
+    """A register tile's layout, on the reader's axes. To read a slice, its outermost loop is cut short."""
+    if not (isinstance(load.source, Tile) and isinstance(held := load.source.arrangement, Layout)):
+        return None
+    places, loops = {}, held.loops
+    for subscript, place, whole in zip(load.indices, held.places.values(), load.source.shape, strict=True):
+        axis = subscript.part(lambda atom: atom in axes).atom
+        if not isinstance(axis, Var) or axis in places:
+            return None
+        if axis.extent != whole:
+            outermost, stride = place.terms[0]
+            if outermost not in loops or axis.extent % stride:
+                return None
+            shorter = Var(str(outermost), axis.extent // stride)
+            place += (shorter - outermost) * stride
+            loops = tuple(shorter if loop is outermost else loop for loop in loops)
+        places[axis] = place
+    return replace(held, places=places, loops=loops, unrolled=frozenset(loops))
 
 
 def widened(layout: Layout, traffic: Traffic | None) -> Layout:

@@ -50,9 +50,8 @@ class Memory:
                 cause = (
                     f"{source.name} is in registers, but a thread reads elements that another one computed."
                 )
-                error = ScheduleError(cause, f'Use s["{source.origin.stage}"].set_scope("shared").')
-                error.step = max(source.origin.steps, default=None)
-                raise error
+                remedy = f'Use s["{source.origin.stage}"].set_scope("shared").'
+                raise ScheduleError.at(source.origin.steps, cause, remedy)
         assert offset is not None
         if isinstance(source, Tile) and source.stages > 1:
             offset += self.ring_slots[source] * math.prod(buffer.shape[1:])

@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from nautilus.ir import expr, thread
 from nautilus.ir.expr import TRUE, Load, Op
 from nautilus.ir.index import Atom, Computed, Index, IndexLike, Var, index
 from nautilus.ir.node import Expr
 from nautilus.ir.origin import Origin
-from nautilus.ir.thread import Block, Buffer, Comment, Copy, Launch, Let, Statement, Store
+from nautilus.ir.thread import Block, Buffer, Comment, Copy, For, Launch, Let, Roles, Statement, Store
 
 
 def name_addresses(launch: Launch, labels: Mapping[Index, str]) -> Launch:
     """The part of each index that never changes for a thread moves to the top; loops then add constants."""
-    head = tuple(statement for statement in launch.body if isinstance(statement, Let))
-    fixed = {*launch.block_index, *launch.thread_index, *(let.name for let in head)}
-    namer = _Addresses(frozenset(var for var in fixed if isinstance(var, Var)), labels)
-    body = namer.block(launch.body[len(head) :])
+    return replace(
+        launch, body=_with_addresses(launch.body, {*launch.block_index, *launch.thread_index}, labels)
+    )
+
+
+def _with_addresses(block: Block, fixed: set[Var], labels: Mapping[Index, str]) -> Block:
+    """A role, and each turn of a persistent block, is a program of its own in this respect."""
+    head = tuple(itertools.takewhile(lambda statement: isinstance(statement, Let), block))
+    fixed = fixed | {let.name for let in head if isinstance(let, Let) and isinstance(let.name, Var)}
+    namer = _Addresses(frozenset(fixed), labels)
+    body = namer.block(block[len(head) :])
     places = (*head, *namer.places)
     opening = (Comment("Where this thread works"), *places) if places else ()
     starts = (Comment("Where its accesses start"), *namer.starts) if namer.starts else ()
-    return replace(launch, body=(*opening, *starts, *body))
+    return (*opening, *starts, *body)
 
 
 class _Addresses:
@@ -35,7 +44,17 @@ class _Addresses:
         self.origin = Origin()
 
     def block(self, block: Block) -> Block:
-        return tuple(thread.map_blocks(self.statement(statement), self.block) for statement in block)
+        return tuple(
+            thread.map_blocks(self.statement(statement), self.inside(statement)) for statement in block
+        )
+
+    def inside(self, statement: Statement) -> Callable[[Block], Block]:
+        match statement:
+            case Roles():
+                return partial(_with_addresses, fixed=set(self.fixed), labels=self.labels)
+            case For(var, step=step) if step > 1:
+                return partial(_with_addresses, fixed={*self.fixed, var}, labels=self.labels)
+        return self.block
 
     def statement(self, statement: Statement) -> Statement:
         self.origin = statement.origin

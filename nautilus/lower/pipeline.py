@@ -1,4 +1,4 @@
-"""Realises a pipeline as a ring of shared tiles, with one barrier an iteration.
+"""Realises a pipeline as a ring of shared tiles.
 
     fetch the first `stages - 1` tiles
     for each tile:
@@ -8,7 +8,8 @@
         finish that fetch
 
 A plain copy is fetched by cp.async and needs no finishing. Any other, such as a transposing one, or any copy on
-a GPU without cp.async, is started into registers and finished from there.
+a GPU without cp.async, is started into registers and finished from there. Bulk copies need no barrier, since
+they have signals of their own (see `rings`); and with a producer warp, their fetching is not done here at all.
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ from typing import TYPE_CHECKING
 
 from nautilus.ir import expr
 from nautilus.ir.index import Index, Var, index
-from nautilus.ir.thread import Barrier, Block, Comment, Commit, Declare, For, Wait
-from nautilus.ir.tile import Pipeline, Tile
-from nautilus.lower.statements import emit, emit_asynchronous, guarded
+from nautilus.ir.instructions import GroupWait
+from nautilus.ir.thread import Barrier, Block, Comment, Commit, Declare, Wait
+from nautilus.ir.tile import Multiply, Pipeline, Tile
+from nautilus.lower.multiply import emit_multiply
+from nautilus.lower.statements import emit, emit_asynchronous, guarded, unrolled
 
 if TYPE_CHECKING:
     from nautilus.lower.threads import ThreadBuilder
@@ -34,45 +37,76 @@ class _Fetch:
     asynchronous: bool = False
 
 
-def emit_pipeline(builder: ThreadBuilder, pipeline: Pipeline) -> Block:
+def emit_pipeline(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> Block:
     var, origin, lead = pipeline.var, pipeline.origin, pipeline.stages - 1
     early = Var(var.name, lead)
-    first, ahead = _fetch(builder, pipeline, index(early)), _fetch(builder, pipeline, var + lead)
+    first = _fetch(builder, pipeline, outer, pipeline.first + early)
+    ahead = _fetch(builder, pipeline, outer, var + lead)
     commit: Block = (Commit(origin=origin),) if first.asynchronous or ahead.asynchronous else ()
-    prologue = (
-        guarded(expr.less(early, var.extent), first.registers + first.start + first.finish, origin) + commit
-    )
+    exists = expr.less(pipeline.first + early, pipeline.end)
+    prologue = guarded(exists, first.registers + first.start + first.finish, origin) + commit
 
     _select(builder, pipeline, index(var))
-    more = expr.less(var + lead, var.extent)
-    names = " and ".join(copy.target.source.name for copy in pipeline.copies)
+    more = expr.less(var + lead, pipeline.end)
+    arrival: Block = ()
+    if copies := pipeline.copies_by_threads:
+        names = " and ".join(copy.target.source.name for copy in copies)
+        barrier = Barrier(
+            f"Wait until this stage of {names} is filled, and the one before is free", origin=origin
+        )
+        arrival = (*[Wait(lead - 1, origin=origin)] * len(commit), *builder.fence(copies), barrier)
+    work, drain = _work(builder, pipeline, outer)
     iteration: Block = (
-        *((Wait(lead - 1, origin=origin),) if commit else ()),
-        Barrier(f"Wait until this stage of {names} is filled, and the one before is free", origin=origin),
+        *arrival,
         *(ahead.registers if more is not expr.FALSE else ()),
         *guarded(more, ahead.start, origin),
         *commit,
-        *builder.body(pipeline.body),
+        *work,
         *guarded(more, ahead.finish, origin),
     )
-    return (
-        Comment(f"Fill {lead} of the pipeline's {pipeline.stages} stages", origin=origin),
-        *((For(early, prologue, unroll=True, origin=origin),) if lead > 1 else prologue),
-        *((For(var, iteration, unroll=False, origin=origin),) if var.extent > 1 else iteration),
+    opening = Comment(f"Fill {lead} of the pipeline's {pipeline.stages} stages", origin=origin)
+    filling = (opening, *unrolled((early,), prologue, origin)) if prologue else ()
+    return (*filling, *builder.loop(pipeline, iteration), *drain)
+
+
+def _work(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> tuple[Block, Block]:
+    """An iteration's work, and what is left to do after the last.
+
+    If the work is only a wgmma, each is left running while the next is issued, and its stage is freed late.
+    """
+    use, rings, (step, *others) = builder.uses(pipeline, outer), builder.rings[pipeline], pipeline.body
+    overlaps = (
+        isinstance(step, Multiply) and not (others or pipeline.copies_by_threads) and pipeline.is_static
+    )
+    if not (overlaps and isinstance(step, Multiply) and step not in builder.barriers):
+        return builder.body(pipeline.body, use, rings), ()
+    (ring,), origin = rings, step.origin
+    ring.select(builder.memory, use)
+    work = (
+        Comment(step.purpose, origin=origin),
+        *ring.acquire(use),
+        *emit_multiply(step, builder.memory, builder.kernel.thread, in_flight=1),
+        *guarded(expr.less(0, pipeline.var), ring.release(use + ring.stages - 1), origin),
+    )
+    last = builder.uses(pipeline, outer, pipeline.end - 1)
+    return work, (
+        GroupWait(0, (builder.memory.buffers[step.target.source],), origin=origin),
+        *ring.release(last),
     )
 
 
 def _select(builder: ThreadBuilder, pipeline: Pipeline, iteration: Index) -> None:
-    for copy in pipeline.copies:
+    for copy in pipeline.copies_by_threads:
         assert isinstance(copy.target.source, Tile)
         builder.memory.ring_slots[copy.target.source] = iteration % pipeline.stages
 
 
-def _fetch(builder: ThreadBuilder, pipeline: Pipeline, iteration: Index) -> _Fetch:
+def _fetch(builder: ThreadBuilder, pipeline: Pipeline, outer: Index, iteration: Index) -> _Fetch:
     _select(builder, pipeline, iteration)
-    fetch = _Fetch()
-    for copy in pipeline.copies:
-        work, name = builder.work(copy, {pipeline.var: iteration}), copy.target.source.name
+    values, use = {pipeline.var: iteration}, builder.uses(pipeline, outer, iteration)
+    fetch = _Fetch(finish=builder.fill_unless_producer(builder.rings[pipeline], use, values))
+    for copy in pipeline.copies_by_threads:
+        work, name = builder.assigns.work(copy, values), copy.target.source.name
         if builder.target.has_async_copy and (direct := emit_asynchronous(work)):
             fetch.start += (Comment(f"{copy.purpose}, in the background", origin=copy.origin), *direct)
             fetch.asynchronous = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.ir import dtypes, expr
@@ -84,14 +85,22 @@ def guarded(condition: Expr, body: Block, origin: Origin) -> Block:
     return body if condition is TRUE else (If(condition, body, origin=origin),)
 
 
+def unrolled(loops: Sequence[Var], body: Block, origin: Origin) -> Block:
+    for loop in reversed(loops):
+        body = (For(loop, body, unroll=True, origin=origin),) if loop.extent > 1 else body
+    return body
+
+
+def zero_filled(value: Expr) -> tuple[Expr, Expr]:
+    """(x, condition) for `x if condition else 0`."""
+    when = TRUE
+    while isinstance(value, Op) and value.name == "where" and value.operands[2] is expr.const(0, value.dtype):
+        when, value = all_of([when, value.operands[0]]), value.operands[1]
+    return value, when
+
+
 def _as_copy(work: Work, element: Var, asynchronous: bool = False) -> Block:
-    source, when = work.value, TRUE
-    while (
-        isinstance(source, Op)
-        and source.name == "where"
-        and source.operands[2] is expr.const(0, source.dtype)
-    ):
-        when, source = all_of([when, source.operands[0]]), source.operands[1]
+    source, when = zero_filled(work.value)
     if not (
         isinstance(source, Load) and _is_run(source, when, element) and _is_run(work.target, TRUE, element)
     ):

@@ -1,22 +1,27 @@
-"""From Tile IR to Thread IR: puts each layout's formulas in the place of its axes."""
+"""From Tile IR to Thread IR: walks a block's program, and adds what makes its threads wait for one another."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from nautilus.errors import ScheduleError
 from nautilus.ir import expr, thread, tile
-from nautilus.ir.expr import Load, op
-from nautilus.ir.index import Index, IndexLike, Var, flatten, index
-from nautilus.ir.layout import Layout, ThreadVar, thread_digits
-from nautilus.ir.node import Expr
+from nautilus.ir.index import Index, Var, index
+from nautilus.ir.instructions import BulkLoad, BulkStore, BulkWait, ProxyFence
 from nautilus.ir.tensor import Tensor
-from nautilus.ir.thread import Barrier, Block, Buffer, Comment, Declare, For, Launch, Let, Statement
-from nautilus.ir.tile import Allocate, AllReduce, Assign, Body, Pipeline, Serial, TileKernel
+from nautilus.ir.thread import Barrier, Block, Buffer, Comment, Declare, For, Launch, Statement
+from nautilus.ir.tile import Allocate, AllReduce, Assign, Body, Multiply, Pipeline, Serial, Step, TileKernel
+from nautilus.lower.assigns import Assigns
 from nautilus.lower.barriers import find_barriers
+from nautilus.lower.boxes import Boxes
 from nautilus.lower.exchange import Exchange
 from nautilus.lower.memory import Memory
+from nautilus.lower.multiply import emit_multiply
 from nautilus.lower.pipeline import emit_pipeline
-from nautilus.lower.statements import Work, emit
+from nautilus.lower.rings import Ring, make_rings
+from nautilus.lower.roles import split_roles
+from nautilus.lower.statements import guarded
 from nautilus.target import Target
 
 
@@ -25,113 +30,175 @@ def make_threads(kernel: TileKernel, tensors: Mapping[Tensor, Buffer], target: T
 
 
 class ThreadBuilder:
+    """`use`, in its methods, counts how often the enclosing loops have run the body before."""
+
     def __init__(self, kernel: TileKernel, tensors: Mapping[Tensor, Buffer], target: Target) -> None:
         self.kernel, self.target, self.memory = kernel, target, Memory(tensors)
-        self.block_index = _hardware_index("blockIdx", kernel.grid)
-        self.thread_index = _hardware_index("threadIdx", kernel.block)
-        self.definitions: dict[Var, Index] = {
-            var: index(self.block_index[d]) for var, d in kernel.blocks.items()
-        }
-        self.widened: dict[Var, Var] = {}
-        self.everywhere(kernel.thread)
-        reductions = (step for step in tile.steps(kernel.body) if isinstance(step, AllReduce))
+        self.assigns = Assigns(kernel, self.memory, target)
+        steps = list(tile.steps(kernel.body))
+        reductions = (step for step in steps if isinstance(step, AllReduce))
         self.exchanges = {step: Exchange.plan(step, kernel.thread, target.warp_size) for step in reductions}
         self.barriers = find_barriers(
             kernel.body, [step for step, plan in self.exchanges.items() if plan.warps]
         )
+        self.has_producer = any(isinstance(step, Pipeline) and step.producer for step in steps)
+        self.rings: dict[Step, list[Ring]] = {}  # by the copy, or the pipeline, that starts them
+        background = (
+            step for step in steps if isinstance(step, Assign) and step.instruction in ("wgmma", "tma")
+        )
+        self.read_in_background = tile.sources(tuple(background))
+        self.stores_in_background = [step for step in steps if tile.is_bulk_store(step)]
 
     def launch(self) -> Launch:
         kernel = self.kernel
-        body = self.body(kernel.body)
-        parts = [part for statement in thread.statements(body) for part in thread.expressions_of(statement)]
-        used = frozenset().union(*(part.vars for part in parts))
-        names = (
-            Let(var, value, origin=kernel.origin) for var, value in self.definitions.items() if var in used
-        )
-        assigns = (step for step in tile.steps(kernel.body) if isinstance(step, Assign))
-        sources = (load.source for assign in assigns for load in tile.reads(assign))
-        reads = tuple(self.memory.buffers[x] for x in dict.fromkeys(sources) if isinstance(x, Tensor))
+        body = self.body(kernel.body, index(0))
+        if self.stores_in_background:
+            body += (Comment("Shared memory must outlive its copies"), *self.by_one_thread((BulkWait(),)))
+        setup = self.initialise_rings()
+        if self.has_producer:
+            setup, body = self.assigns.with_roles(setup, self.roles(body))
+        else:
+            setup = self.assigns.definitions((*setup, *body)) + setup
+        buffers = self.memory.buffers
+        bulk = (x for x in thread.statements(body) if isinstance(x, BulkLoad | BulkStore))
         return Launch(
             kernel.output.name,
-            self.block_index,
-            self.thread_index,
-            reads,
-            (self.memory.buffers[kernel.output],),
+            self.assigns.block_index,
+            self.assigns.thread_index,
+            tuple(buffers[source] for source in tile.sources(kernel.body) if isinstance(source, Tensor)),
+            tuple(buffers[tensor] for tensor in kernel.outputs),
             tuple(self.memory.shared),
-            (*names, *body),
+            (*setup, *body),
             kernel.min_blocks,
+            tuple(dict.fromkeys(x.tensor_map for x in bulk)),
         )
 
-    def body(self, body: Body) -> Block:
-        return tuple(statement for step in body for statement in self.step(step))
+    # What the threads do
 
-    def step(self, step: tile.Step) -> Iterator[Statement]:
+    def body(self, body: Body, use: Index, rings: Sequence[Ring] = ()) -> Block:
+        """`rings` are those of the pipeline whose body this is."""
+        rings = list(rings)
+        block: list[Statement] = []
+        for step in body:
+            if isinstance(step, Assign) and tile.is_bulk_load(step):
+                self.rings[step] = make_rings([step], body, self.memory)
+                rings += self.rings[step]
+                block += self.fill_unless_producer(self.rings[step], use, {})
+                continue
+            for ring in rings:
+                ring.select(self.memory, use)
+                block += ring.acquire(use) if step is ring.first_reader else ()
+            block += self.step(step, use)
+            for ring in rings:
+                block += ring.release(use) if step is ring.last_reader and use.hi >= ring.stages else ()
+        return tuple(block)
+
+    def step(self, step: Step, use: Index) -> Iterator[Statement]:
         if isinstance(step, Allocate):
             if (buffer := self.memory.allocate(step.tile)).scope == "local":
                 yield Declare(buffer, origin=step.tile.origin)
             return
-        if step in self.barriers:
+        if (
+            isinstance(step, Assign)
+            and use.hi
+            and step.target.source in tile.sources(tuple(self.stores_in_background))
+        ):
+            yield from self.by_one_thread((BulkWait(origin=step.origin),))
+            yield Barrier(
+                f"Wait until the copy engine has read {step.target.source.name}", origin=step.origin
+            )
+        elif step in self.barriers:
             yield Barrier(self.barriers[step], origin=step.origin)
         match step:
             case Assign():
                 yield Comment(step.purpose, origin=step.origin)
-                yield from emit(self.work(step))
+                yield from self.assign(step)
             case AllReduce():
                 yield from self.exchanges[step].emit(self.memory)
-            case Serial(var, body) if var.extent == 1:
-                yield from self.body(body)
-            case Serial(var, body):
-                yield For(var, self.body(body), step.unroll or None, origin=step.origin)
             case Pipeline():
-                yield from emit_pipeline(self, step)
+                self.rings[step] = make_rings(step.copies, step.body, self.memory)
+                yield from emit_pipeline(self, step, use)
+            case Serial():
+                yield from self.loop(step, self.body(step.body, self.uses(step, use)))
 
-    def work(self, assign: Assign, values: Mapping[Var, IndexLike] | None = None) -> Work:
-        """The statement as one thread sees it, with `values` for serial loops that it runs ahead of."""
-        layout = assign.layout
-        places = {**layout.places, **(values or {})}
-        wide = {var: self.everywhere(var) for var in layout.thread_vars}
+    def assign(self, step: Assign) -> Block:
+        if isinstance(step, Multiply):
+            return emit_multiply(step, self.memory, self.kernel.thread)
+        if tile.is_bulk_store(step):
+            boxes = Boxes.of(step, self.memory)
+            panels = boxes.panels(self.memory, {})
+            return self.by_one_thread(
+                tuple(BulkStore(at, boxes.tensor_map, to, origin=step.origin) for at, to in panels)
+            )
+        return self.assigns.emit(step) + self.fence([step])
 
-        def for_thread(part: Expr) -> Expr:
-            placed = expr.substitute(part, places)
-            located = expr.rewrite(placed, lambda x: self.memory.locate(x) if isinstance(x, Load) else None)
-            return expr.substitute(located, {var: new for var, new in wide.items() if new is not var})
+    def fence(self, writes: Sequence[Assign]) -> Block:
+        seen = (
+            step
+            for step in writes
+            if tile.is_shared(step.target) and step.target.source in self.read_in_background
+        )
+        return tuple(ProxyFence(origin=step.origin) for step in seen)[:1]
 
-        target, value = for_thread(assign.target), for_thread(assign.value)
-        assert isinstance(target, Load) and isinstance(target.source, Buffer)
-        conditions = [expr.less(new, var.extent) for var, new in wide.items()]
-        conditions += [for_thread(layout.active), for_thread(assign.mask)]
-        if target.source.scope != "local":
-            conditions[:0] = self.first_replica(layout)
-        elif not assign.combiner and expr.constant_value(value) is not None:
-            conditions = []  # idle threads start too, so that they can join a reduction across threads
-        if assign.combiner:
-            value = op(assign.combiner, target, value)
-        return Work(target, value, expr.conjuncts(expr.all_of(conditions)), layout, assign.origin)
+    def loop(self, loop: Serial, body: Block) -> Block:
+        if loop.var.extent == 1 or not body:
+            return guarded(expr.less(loop.first, loop.end), body, loop.origin)
+        unroll = False if isinstance(loop, Pipeline) or not loop.is_static else loop.unroll or None
+        return (For(loop.var, body, unroll, loop.start, loop.stop, loop.step, origin=loop.origin),)
 
-    def everywhere(self, var: ThreadVar) -> Var:
-        """The variable for the same hardware index that is defined for all threads, idle ones too."""
-        if var not in self.widened:
-            whole = flatten(reversed(self.thread_index), reversed(self.kernel.block))
-            value = whole if var.dimension is None else index(self.thread_index[var.dimension])
-            self.widened[var] = var if var.hi == value.hi else Var(var.name, value.hi + 1)
-            self.definitions[self.widened[var]] = value
-        return self.widened[var]
+    def uses(self, loop: Serial, outer: Index, value: Index | None = None) -> Index:
+        """The count for the loop's body, in the iteration where its variable is `value`."""
+        value = index(loop.var) if value is None else value
+        if loop.step > 1:
+            return outer * -(-loop.var.extent // loop.step) + value // loop.step
+        if outer.hi and not loop.is_static and any(map(tile.is_bulk_load, tile.steps((loop,)))):
+            cause = f"{loop.var} skips masked tiles, so its bulk copies cannot be inside another serial loop."
+            raise ScheduleError.at(loop.origin.steps, cause, "Bind the outer loops to blocks.")
+        return outer * loop.var.extent + value - loop.first
 
-    def first_replica(self, layout: Layout) -> Iterator[Expr]:
-        """Threads that differ only in digits which the layout does not use hold the same; one may write."""
-        for var in layout.thread_vars:
-            wide, start = self.everywhere(var), 1
-            for digit in (digit for digit in thread_digits(layout.places.values()) if digit.var is var):
-                yield expr.equal(wide // start % max(digit.step // start, 1), 0)
-                start = max(start, digit.step * digit.extent)
-            if start < var.extent:
-                yield expr.less(wide, start)
-        dimensions = {var.dimension for var in layout.thread_vars}
-        if None not in dimensions:
-            unused = (var for dimension, var in enumerate(self.thread_index) if dimension not in dimensions)
-            yield from (expr.equal(var, 0) for var in unused)
+    def by_one_thread(self, block: Block) -> Block:
+        return guarded(expr.equal(self.kernel.thread, 0), block, block[0].origin) if block else ()
 
+    # What the copy engine does
 
-def _hardware_index(name: str, extents: tuple[int, ...]) -> tuple[Var, Var, Var]:
-    x, y, z = (Var(f"{name}.{dimension}", extent) for dimension, extent in zip("xyz", extents, strict=True))
-    return x, y, z
+    def fill_unless_producer(self, rings: Sequence[Ring], use: Index, values: Mapping[Var, Index]) -> Block:
+        if self.has_producer:
+            return ()
+        return self.by_one_thread(tuple(x for ring in rings for x in ring.fill(self.memory, use, values)))
+
+    def producer(self, body: Body, use: Index) -> Block:
+        """The same loops, with only their bulk loads."""
+        block: Block = ()
+        for step in body:
+            inner = self.uses(step, use) if isinstance(step, Serial) else use
+            fills = tuple(x for ring in self.rings.get(step, ()) for x in ring.fill(self.memory, inner, {}))
+            block += (
+                self.loop(step, fills + self.producer(step.body, inner))
+                if isinstance(step, Serial)
+                else fills
+            )
+        return block
+
+    def initialise_rings(self) -> Block:
+        warps, origin = self.kernel.threads // self.target.warp_size, self.kernel.origin
+        inits = tuple(x for rings in self.rings.values() for ring in rings for x in ring.initialise(warps))
+        if not inits:
+            return ()
+        if self.kernel.threads % self.target.warp_size or self.kernel.block[0] != self.kernel.threads:
+            cause = (
+                f"Bulk copies need whole warps along threadIdx.x alone, and the block is {self.kernel.block}."
+            )
+            raise ScheduleError.at(origin.steps, cause, "Fuse the loops that are bound to threads.")
+        first = expr.equal(self.assigns.thread_index[0], 0)
+        opening = Comment("Set up the signals between the copy engine and the threads", origin=origin)
+        return (opening, *guarded(first, inits, origin), Barrier("Wait until they are ready", origin=origin))
+
+    def roles(self, consumer: Block) -> thread.Roles:
+        def among_consumers(block: Block) -> Block:
+            own = (replace(x, threads=self.kernel.threads) if isinstance(x, Barrier) else x for x in block)
+            return tuple(thread.map_blocks(statement, among_consumers) for statement in own)
+
+        producer = self.producer(self.kernel.body, index(0))
+        return split_roles(
+            among_consumers(consumer), producer, self.kernel.threads, self.kernel.min_blocks, self.target
+        )

@@ -8,29 +8,34 @@ from dataclasses import replace
 
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
-from nautilus.ir.index import Index, index, unfuse
+from nautilus.ir.index import Index, Var, index, unfuse
 from nautilus.ir.layout import Layout, Storage, ThreadDigit, ThreadVar, thread_digits
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.ir.tile import Allocate, AllReduce, Assign, Body, Pipeline, Serial, Tile, TileKernel
 from nautilus.lower import layouts, masks
+from nautilus.lower.approximation import approximate
 from nautilus.lower.layouts import Traffic
+from nautilus.lower.tensorize import Tensorized
 from nautilus.schedule.loops import BLOCK_UNITS, Loop
 from nautilus.schedule.placement import Placed, Placement, refusal
 from nautilus.schedule.region import Region, cover
+from nautilus.target import Target
+from nautilus.target.matrix_units import has_copy_engine
 
 DEFAULT_THREADS = 128  # for a stage that cooperates and gives no number
 _VERBS = {"add": "Sum", "mul": "Multiply", "max": "Take the maximum of", "min": "Take the minimum of"}
 
 
-def make_tiles(launch: Placement, stored: Mapping[Tensor, Tensor]) -> TileKernel:
+def make_tiles(launch: Placement, stored: Mapping[Tensor, Tensor], target: Target) -> TileKernel:
     """`stored` maps each tensor in global memory to a twin that has its distinct name."""
-    return _Builder(launch, stored).kernel()
+    return _Builder(launch, stored, target).kernel()
 
 
 class _Builder:
-    def __init__(self, launch: Placement, stored: Mapping[Tensor, Tensor]) -> None:
-        self.launch, self.stored = launch, stored
+    def __init__(self, launch: Placement, stored: Mapping[Tensor, Tensor], gpu: Target) -> None:
+        self.launch, self.stored, self.gpu = launch, stored, gpu
+        self.approximates = any(placed.stage.approximates for placed in launch.stages)
         self.block = _block_shape(launch)
         threads = math.prod(self.block)
         self.thread = launch.thread_vars.get((0, threads)) or ThreadVar("thread", threads, None)
@@ -49,6 +54,11 @@ class _Builder:
         labels = {unfuse(at): name for placed in self.launch.stages for at, name in placed.labels.items()}
         min_blocks = max(placed.stage.resident_blocks for placed in self.launch.stages)
         output, body = self.stored[root.stage.tensor], self.bodies[root]
+        for var, dimension in list(blocks.items()):
+            if dimension == 0 and var.extent > (count := root.stage.persistent_blocks or var.extent):
+                first = Var(f"first_{var.name}", count)
+                blocks[first] = blocks.pop(var)
+                body = (Serial(var, body, root.stage.origin(), start=index(first), step=count),)
         return TileKernel(
             output, blocks, self.block, self.thread, body, min_blocks, labels, root.stage.origin()
         )
@@ -68,13 +78,25 @@ class _Builder:
             place = {"shared": "shared memory", "local": "registers", "global": stage.name}[stage.scope]
             purpose = f"Copy {source} to {place}"
         statement = self.assign(placed, target, value, layout, purpose, mask=mask)
+        if instruction := stage.cooperation and stage.cooperation.instruction:
+            if instruction != "tma":
+                raise refusal(stage, f"{stage.name} cannot use {instruction}: it is not a sum of products.")
+            if not has_copy_engine(self.gpu):
+                raise refusal(
+                    stage, f"{stage.name} cannot be a bulk copy: {self.gpu.name} is not a Hopper GPU."
+                )
+            statement = replace(statement, layout=layouts.undivided(placed.axes), instruction=instruction)
         return self.nest(placed, stage.tree.leaves, (statement,))
 
     def reduction(self, placed: Placed) -> Body:
         stage, formula, leaves = placed.stage, placed.formula, placed.stage.tree.leaves
         assert formula.combiner
         term, mask = self.on_tiles(formula.term), self.on_tiles(masks.term_mask(self.launch, placed))
-        layout = self.layout(placed, term, mask)
+        instruction = stage.cooperation and stage.cooperation.instruction
+        if instruction == "tma":
+            raise refusal(stage, f"{stage.name} cannot be a bulk copy: it is a reduction.")
+        cores = Tensorized.match(placed, term, self.thread, self.gpu) if instruction else None
+        layout = cores.layout() if cores else self.layout(placed, term, mask)
         spatial = layout.only(set(placed.axes) - placed.reduced)
         target = self.target(placed, spatial)
         start = 0
@@ -90,7 +112,11 @@ class _Builder:
         purpose = f"{_VERBS[formula.combiner]} the terms of {stage.name}"
         update = self.assign(placed, accumulator, term, layout, purpose, formula.combiner, mask)
         body: Body = (Assign(whole, identity, everywhere, stage.origin(), f"Start {tile.name}"),)
-        body += self.nest(placed, leaves[start:], (update,))
+        if instruction == "wgmma" and not any(
+            loop.reduces and placed.vars[loop].hi for loop in placed.serial
+        ):
+            body, update = (), replace(update, combiner=None)  # its first instruction can start the sum
+        body += self.nest(placed, leaves[start:], cores.steps(update) if cores else (update,))
         if across := self.partial_digits(placed, layout, spatial):
             bound = (loop for loop in leaves if loop.reduces and loop.unit)
             body += (AllReduce(tile, formula.combiner, across, stage.origin(*bound)),)
@@ -120,6 +146,7 @@ class _Builder:
     ) -> Assign:
         used = {*layout.loops, *layout.thread_vars}
         loops = [loop for loop, var in placed.vars.items() if var in used or var in placed.axes]
+        value = approximate(value) if self.approximates else value
         return Assign(
             target, value, layout, placed.stage.origin(*loops), purpose, combiner, self.on_tiles(mask)
         )
@@ -223,7 +250,17 @@ class _Builder:
                 copies = tuple(
                     step for guest in ahead for step in self.bodies[guest] if isinstance(step, Assign)
                 )
-                pipeline = Pipeline(placed.vars[loop], copies, body, origin, loop.pipeline_stages)
+                if loop.has_producer and not any(copy.instruction for copy in copies):
+                    cause = f"{loop} has a producer warp, but no bulk copy for it to start."
+                    raise refusal(placed.stage, cause, "Apply bulk_copy to a tile at this loop.", loop)
+                pipeline = Pipeline(
+                    placed.vars[loop],
+                    body,
+                    origin,
+                    copies=copies,
+                    stages=loop.pipeline_stages,
+                    producer=loop.has_producer,
+                )
                 body = (*(Allocate(self.tile_of(guest)) for guest in ahead), pipeline)
             elif loop in placed.serial:
                 body = (Serial(placed.vars[loop], body, origin, loop.mode == "unroll"),)

@@ -29,6 +29,7 @@ class Loop:
     unit: str | None = None  # what it is bound to
     mode: Literal["serial", "unroll", "vectorize"] = "serial"
     pipeline_stages: int = 1
+    has_producer: bool = False
     steps: list[int] = field(default_factory=list)  # the positions in the trace that shaped it
 
     @property

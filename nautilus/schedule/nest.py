@@ -33,13 +33,16 @@ def nest_lines(schedule: Schedule) -> list[NestLine]:
 
 def _stage_lines(launch: Placement, placed: Placed, depth: int) -> Iterator[NestLine]:
     stage = placed.stage
+    instruction = stage.cooperation and stage.cooperation.instruction
+    sharing = f"by {instruction}" if instruction else "shared out among the threads"
     note = ""
     if placed.region:
         shape = " × ".join(str(axis.extent) for axis in placed.region.axes) or "1"
         share = f", {placed.region.size} a thread" if placed.region.layout else ""
         note = f"  # {shape} in {'shared memory' if stage.scope == 'shared' else 'registers'}{share}"
+        note += f", {sharing}" if instruction and not placed.vars else ""
     for loop, var in placed.vars.items():
-        remark = _remark(loop, placed.layout is None and var in placed.axes)
+        remark = _remark(loop, sharing if var in placed.axes else "")
         text = f"for {loop} in range({var.extent}):{f'  # {remark}' if remark else ''}"
         yield NestLine(depth, text, stage.origin(loop), loop.unit)
         depth += 1
@@ -48,12 +51,10 @@ def _stage_lines(launch: Placement, placed: Placed, depth: int) -> Iterator[Nest
     yield NestLine(depth, _statement(placed) + note, stage.origin())
 
 
-def _remark(loop: Loop, cooperates: bool) -> str:
+def _remark(loop: Loop, sharing: str) -> str:
     if loop.pipeline_stages > 1:
-        return f"pipelined, {loop.pipeline_stages} stages"
-    if cooperates:
-        return "shared out among the threads"
-    return loop.unit or {"unroll": "unrolled", "vectorize": "vectorized", "serial": ""}[loop.mode]
+        return f"pipelined, {loop.pipeline_stages} stages{', by a producer warp' * loop.has_producer}"
+    return sharing or loop.unit or {"unroll": "unrolled", "vectorize": "vectorized", "serial": ""}[loop.mode]
 
 
 def _statement(placed: Placed) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import TRUE, Load, Op, all_of, at_most, less, op
@@ -94,6 +94,37 @@ def operands_within(formula: Formula, axes: Collection[Var]) -> list[Expr]:
 
     visit(formula.term, formula.where is not TRUE)
     return list(found)
+
+
+def joined(formula: Formula, axes: Collection[Var], dtype: str) -> tuple[Formula, Expr | None]:
+    """A sum with its factors and masks that use only `axes` joined into one factor, and that factor."""
+    others = {*formula.axes, *formula.reduce_axes} - set(axes)
+    rest, own = Product.of(formula.term).split(others)
+    if formula.combiner != "add" or not own or _has_computed_subscript(formula.where):
+        return formula, None
+    masks = [
+        part
+        for part in expr.conjuncts(formula.where)
+        if part.vars.isdisjoint(others) and part.vars - set(formula.reduce_axes)
+    ]
+    factor = expr.cast(own.value(), dtype)
+    factor = op("where", all_of(masks), factor, expr.const(0, dtype))
+    where = all_of(part for part in expr.conjuncts(formula.where) if part not in masks)
+    if masks:
+        rest = Product(*(tuple(map(in_bounds_everywhere, parts)) for parts in (rest.factors, rest.divisors)))
+    return replace(formula, term=rest.value(expr.cast(factor, formula.term.dtype)), where=where), factor
+
+
+def is_exact(value: Expr) -> bool:
+    """Whether a 16-bit float holds the value that it is cast from."""
+    match value:
+        case Op("where", (_, chosen, _)):
+            return is_exact(chosen)
+        case Op("cast", (inner,)):
+            while isinstance(inner, Op) and inner.name == "cast" and inner.dtype in ("float32", "int32"):
+                inner = inner.operands[0]
+            return inner.dtype in (value.dtype, "int8", "uint8", "bool")
+    return True
 
 
 def narrowed(value: Expr) -> Expr:

@@ -100,9 +100,7 @@ def place(schedule: Schedule) -> list[Placement]:
 
 def refusal(stage: Stage, cause: str, remedy: str = "", loop: Loop | None = None) -> ScheduleError:
     """An error that points at the last step to touch the loop or the stage."""
-    error = ScheduleError(cause, remedy)
-    error.step = max((loop or stage).steps, default=None)
-    return error
+    return ScheduleError.at((loop or stage).steps, cause, remedy)
 
 
 def _reads_of(stage: Stage, launches: list[Placement]) -> Iterator[tuple[Placed, Coordinates]]:

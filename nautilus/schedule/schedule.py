@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from nautilus.errors import LimitError, ScheduleError
-from nautilus.ir import expr
+from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load, all_of, less, op
 from nautilus.ir.index import Var, index
 from nautilus.ir.names import Namer
@@ -115,15 +115,24 @@ class Schedule:
         return self._cache(source, scope, stages, reads)
 
     @primitive
-    def cache_operands(self, tensor: StageRef, axes: Sequence[LoopRef], scope: str) -> tuple[Tensor, ...]:
+    def cache_operands(
+        self, tensor: StageRef, axes: Sequence[LoopRef], scope: str, dtype: str | None = None
+    ) -> tuple[Tensor, ...]:
         """Tiles, in "shared" or "local" memory, of whatever a reduction's term computes from `axes` alone.
 
-        Where cache_read copies a tensor, this stores values ready for use: padded, gathered or scaled.
+        Where cache_read copies a tensor, this stores values ready for use: padded, gathered or scaled. With
+        `dtype`, a sum's factors and masks that use only `axes` become one tile of that type, for tensor cores.
         """
         stage, scope = self[tensor], one_of(scope, SCOPES, "scope")
         formula = self._reduction(stage)
         chosen = [loop.axis for loop in map(stage.find, _listed(axes)) if loop.axis]
-        if not (parts := operands.operands_within(formula, chosen)):
+        parts = operands.operands_within(formula, chosen)
+        if dtype is not None and parts:
+            formula, part = operands.joined(formula, chosen, one_of(dtype, dtypes.FLOATS, "float type"))
+            parts = [part] if part else []
+            if part and not operands.is_exact(part):
+                self.freedoms[f"a computed factor is rounded to {dtype}"] = None
+        if not parts:
             cause = f"No part of the term of {stage.name} reads memory through just these axes."
             raise ScheduleError(cause, "Name a reduction axis and the other axes of one operand.")
         stage.formula = formula
@@ -134,7 +143,8 @@ class Schedule:
         """A stage in "local" or "shared" memory that takes over the computing. `tensor` copies from it."""
         stage, scope = self[tensor], one_of(scope, SCOPES, "scope")
         self._require_unscheduled_reduction(stage, "cache_write")
-        cache = self._add(f"{stage.name}_{scope}", stage.formula, stage)
+        dtype = None if stage.formula.combiner else stage.tensor.dtype  # a sum is rounded only as it is stored
+        cache = self._add(f"{stage.name}_{scope}", stage.formula, stage, dtype)
         cache.declared_scope = scope
         stage.formula = Formula(stage.formula.axes, Load(cache.tensor, tuple(map(index, stage.formula.axes))))
         stage.tree.drop_reduction()
@@ -175,10 +185,17 @@ class Schedule:
         return partial.tensor
 
     @primitive
-    def pad(self, tensor: StageRef, multiples: Sequence[int], readers: Sequence[StageRef]) -> Tensor:
+    def pad(
+        self,
+        tensor: StageRef,
+        multiples: Sequence[int],
+        readers: Sequence[StageRef],
+        order: Sequence[int] | None = None,
+    ) -> Tensor:
         """A copy of `tensor`, made by a launch of its own, with each extent rounded up and zeros in the gap.
 
-        Its rows are aligned, so that `readers` can use wide and asynchronous copies on any size.
+        Its rows are aligned, so that `readers` can use wide and asynchronous copies on any size. With
+        `order`, such as [1, 0], its axes are also permuted, as by NumPy's transpose.
         """
         source = self.tensor(tensor)
         stages, reads = self._reads(source, readers)
@@ -190,9 +207,16 @@ class Schedule:
         )
         inside = all_of(less(axis, extent) for axis, extent in zip(axes, source.shape, strict=True))
         term = op("where", inside, Load(source, tuple(map(index, axes))), expr.const(0, source.dtype))
-        padded = self._add(f"{self.names[source]}_padded", Formula(axes, term), stages[0])
-        padded.data_shape = source.shape
-        _redirect(stages, reads, padded.tensor)
+        unchanged = list(range(len(axes)))
+        order = [whole_number(x, "An axis", 0) for x in _listed(unchanged if order is None else order)]
+        if sorted(order) != unchanged:
+            raise ScheduleError(f"order must name each axis of {source!r} once, such as {unchanged[::-1]}.")
+        formula = Formula(tuple(axes[axis] for axis in order), term)
+        padded = self._add(f"{self.names[source]}_padded", formula, stages[0])
+        padded.data_shape = tuple(source.shape[axis] for axis in order)
+        _redirect(
+            stages, {read: Load(padded.tensor, tuple(read.indices[axis] for axis in order)) for read in reads}
+        )
         return padded.tensor
 
     @primitive
@@ -220,8 +244,8 @@ class Schedule:
         return self.expanded()[stage]
 
     def _require_unscheduled_reduction(self, stage: Stage, action: str) -> None:
-        if any(loop.reduces and loop.steps for loop in stage.tree.loops) or stage.guests():
-            cause = f"The reduction of {stage.name} has been scheduled, or a stage is computed inside it."
+        if any(loop.reduces and (loop.steps or stage.guests(loop)) for loop in stage.tree.loops):
+            cause = f"The reduction of {stage.name} has been scheduled already."
             raise ScheduleError(cause, f"Apply {action} first, and schedule the stage that it returns.")
 
     def _cache(self, source: Tensor, scope: str, stages: Sequence[Stage], reads: Sequence[Load]) -> Tensor:
@@ -231,7 +255,7 @@ class Schedule:
         copy.declared_scope = scope
         if producer := self.producer(source):
             copy.data_shape = producer.data_shape
-        _redirect(stages, reads, copy.tensor)
+        _redirect(stages, {read: Load(copy.tensor, read.indices) for read in reads})
         return copy.tensor
 
     def _cache_operand(self, stage: Stage, part: Expr, scope: str) -> Tensor:
@@ -261,8 +285,8 @@ class Schedule:
         reads = (load for stage in stages for load in stage.formula.loads if load.source is source)
         return stages, list(dict.fromkeys(reads))
 
-    def _add(self, name: str, formula: Formula, before: Stage) -> Stage:
-        tensor = formula.as_tensor(self._namer(name), line=before.tensor.line)
+    def _add(self, name: str, formula: Formula, before: Stage, dtype: str | None = None) -> Stage:
+        tensor = formula.as_tensor(self._namer(name), dtype, before.tensor.line)
         self.names[tensor] = tensor.name
         stage = Stage(self, tensor.name, tensor, formula)
         self.stages.insert(self.stages.index(before), stage)
@@ -363,7 +387,6 @@ def _axes_like(read: Load, shape: Sequence[int]) -> tuple[Var, ...]:
     return tuple(Var(name, extent) for name, extent in zip(names, shape, strict=True))
 
 
-def _redirect(stages: Iterable[Stage], reads: Sequence[Load], copy: Tensor) -> None:
-    copies: dict[Expr, Expr] = {read: Load(copy, read.indices) for read in reads}
+def _redirect(stages: Iterable[Stage], copies: Mapping[Expr, Expr]) -> None:
     for stage in stages:
         stage.formula = stage.formula.map(lambda part: expr.replace_nodes(part, copies))

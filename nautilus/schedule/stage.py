@@ -15,6 +15,7 @@ from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import THREAD_UNITS, VIRTUAL_THREAD, Fuse, Loop, LoopTree, Split
 from nautilus.schedule.primitive import ThreadAxis, one_of, primitive, thread_axis, whole_number
 from nautilus.schedule.trace import Step
+from nautilus.target.matrix_units import MATRIX_UNITS
 
 if TYPE_CHECKING:
     from nautilus.schedule.schedule import Schedule
@@ -41,6 +42,9 @@ class Cooperation:
     first: Loop | None = None
     threads: int | None = None
     width: int | None = None
+    instruction: str | None = None  # a matrix instruction, or "tma"
+    warps: tuple[int, int] | None = None
+    tf32: bool = False
 
 
 class Stage:
@@ -57,6 +61,8 @@ class Stage:
         self.row_padding = 0
         self.swizzle_bytes: int | None = 0  # None asks for the widest that fits
         self.resident_blocks = 1
+        self.persistent_blocks: int | None = None
+        self.approximates = False
         self.compared = False  # see Piece
         self.data_shape = tensor.shape  # past this, a padded copy holds zeros
         self.steps: list[int] = []
@@ -206,10 +212,13 @@ class Stage:
         self._unmarked(var).mode = "vectorize"
 
     @primitive
-    def pipeline(self, var: LoopRef, stages: int = 2) -> None:
-        """Keeps `stages` copies of the shared tiles that are loaded at this loop, and loads ahead."""
-        count = whole_number(stages, "stages", 2, MAX_PIPELINE_STAGES)
-        self._unmarked(var).pipeline_stages = count
+    def pipeline(self, var: LoopRef, stages: int = 2, producer: bool = False) -> None:
+        """Keeps `stages` copies of the shared tiles that are loaded at this loop, and loads ahead.
+
+        With `producer`, a further warp starts the bulk copies, and the others only compute.
+        """
+        count, loop = whole_number(stages, "stages", 2, MAX_PIPELINE_STAGES), self._unmarked(var)
+        loop.pipeline_stages, loop.has_producer = count, bool(producer)
 
     @primitive
     def cooperate(
@@ -225,6 +234,44 @@ class Stage:
             None if threads is None else whole_number(threads, "threads"),
             None if width is None else whole_number(width, "width", most=16),
         )
+
+    @primitive
+    def tensorize(
+        self,
+        first: LoopRef | None = None,
+        instruction: str = "mma",
+        warps: Sequence[int] = (2, 2),
+        tf32: bool = False,
+    ) -> None:
+        """Gives the loops from `first` inward (by default all) to the tensor cores, as "mma" or "wgmma".
+
+        The stage must sum products of two tiles into registers. `warps` says how many share the rows and the
+        columns. float32 operands are cut short to TF32, which `tf32` must allow.
+        """
+        if not isinstance(warps, list | tuple) or len(warps) != 2:
+            raise ScheduleError("warps takes two numbers, for the rows and the columns, such as [4, 1].")
+        down, across = (whole_number(count, "A number of warps", most=32) for count in warps)
+        loop = None if first is None else self._unmarked(first)
+        unit = one_of(instruction, MATRIX_UNITS, "matrix instruction")
+        self.cooperation = Cooperation(loop, 32 * down * across, None, unit, (down, across), bool(tf32))
+
+    @primitive
+    def bulk_copy(self, first: LoopRef | None = None) -> None:
+        """Gives the loops from `first` inward (by default all) to Hopper's copy engine, TMA.
+
+        The stage must copy a box of a tensor to shared memory, or back.
+        """
+        self.cooperation = Cooperation(None if first is None else self._unmarked(first), instruction="tma")
+
+    @primitive
+    def persist(self, blocks: int) -> None:
+        """Launches at most `blocks` blocks, which work through the iterations that are bound to blockIdx.x."""
+        self.persistent_blocks = whole_number(blocks, "blocks")
+
+    @primitive
+    def approximate(self) -> None:
+        """Lets the launch use the hardware's quick exponential and reciprocal on float32."""
+        self.approximates = True
 
     # Where it is computed
 

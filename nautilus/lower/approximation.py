@@ -1,0 +1,30 @@
+"""Puts the hardware's approximate instructions in the place of exact float32 functions."""
+
+import math
+
+from nautilus.ir import expr
+from nautilus.ir.expr import Op, op
+from nautilus.ir.node import Expr
+
+FREEDOM = "exp, exp2 and division use the hardware's approximations"
+_LOG2_E = expr.const(math.log2(math.e), "float32")
+
+
+def approximate(value: Expr) -> Expr:
+    return expr.rewrite(value, lambda node: _rule(node) if node.dtype == "float32" else None)
+
+
+def _rule(node: Expr) -> Expr | None:
+    match node:
+        case Op("exp", (Op("sub", (x, shift)),)) if shift.vars < x.vars:  # one FMA, as the shift is shared
+            return op("fast_exp2", op("sub", op("mul", x, _LOG2_E), op("mul", shift, _LOG2_E)))
+        case Op("exp", (x,)):
+            return op("fast_exp2", op("mul", x, _LOG2_E))
+        case Op("exp2", (x,)):
+            return op("fast_exp2", x)
+        case Op("div", (x, divisor)):
+            constant = expr.constant_value(divisor)
+            if constant is None:
+                return op("mul", x, op("fast_reciprocal", divisor))
+            return op("mul", x, expr.const(1 / constant, "float32")) if 1e-30 < abs(constant) < 1e30 else None
+    return None

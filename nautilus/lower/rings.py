@@ -1,0 +1,99 @@
+"""Hands tiles from the copy engine to the threads and back, through two mbarriers for each stage.
+
+    producer: wait for `empty`; announce the bytes on `full`; start the copies
+    consumer: wait for `full` before the first read; each warp arrives on `empty` after the last
+
+Use number u of a ring of S stages takes slot u % S, in phase u // S. A bulk copy outside any pipeline is a ring
+of one stage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nautilus.ir import tile
+from nautilus.ir.expr import Load
+from nautilus.ir.index import Index, IndexLike, Var, index
+from nautilus.ir.instructions import BulkLoad, SignalArrive, SignalExpect, SignalInit, SignalWait
+from nautilus.ir.thread import Block, Buffer, Comment
+from nautilus.ir.tile import Assign, Body, Step
+from nautilus.lower.boxes import Boxes
+from nautilus.lower.memory import Memory
+from nautilus.lower.statements import unrolled
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Tiles that are first read by the same step and last read by the same step."""
+
+    copies: tuple[Assign, ...]
+    boxes: tuple[Boxes, ...]
+    first_reader: Step
+    last_reader: Step
+    full: Buffer
+    empty: Buffer
+
+    @property
+    def stages(self) -> int:
+        return self.full.size
+
+    def select(self, memory: Memory, use: Index) -> None:
+        for boxes in self.boxes:
+            memory.ring_slots[boxes.tile] = use % self.stages
+
+    def initialise(self, warps: int) -> Block:
+        stage, origin = Var("stage", self.stages), self.copies[0].origin
+        counts = {self.full: 1, self.empty: warps}
+        body = tuple(
+            SignalInit(Load(signals, (index(stage),)), n, origin=origin) for signals, n in counts.items()
+        )
+        return unrolled((stage,), body, origin)
+
+    def fill(self, memory: Memory, use: Index, values: Mapping[Var, IndexLike]) -> Block:
+        self.select(memory, use)
+        origin, full = self.copies[0].origin, self.signal(self.full, use)
+        names = " and ".join(boxes.tile.name for boxes in self.boxes)
+        reuses = (use // self.stages).hi > 0
+        return (
+            Comment(f"Have the copy engine fill {names}", origin=origin),
+            *[SignalWait(self.signal(self.empty, use), (use // self.stages + 1) % 2, origin=origin)] * reuses,
+            SignalExpect(full, sum(boxes.nbytes for boxes in self.boxes), origin=origin),
+            *(
+                BulkLoad(place, boxes.tensor_map, corner, full, origin=copy.origin)
+                for copy, boxes in zip(self.copies, self.boxes, strict=True)
+                for place, corner in boxes.panels(memory, values)
+            ),
+        )
+
+    def acquire(self, use: Index) -> Block:
+        return (
+            SignalWait(self.signal(self.full, use), use // self.stages % 2, origin=self.copies[0].origin),
+        )
+
+    def release(self, use: Index) -> Block:
+        return (SignalArrive(self.signal(self.empty, use), origin=self.copies[0].origin),)
+
+    def signal(self, signals: Buffer, use: Index) -> Load:
+        return Load(signals, (use % self.stages,))
+
+
+def make_rings(copies: Sequence[Assign], body: Body, memory: Memory) -> list[Ring]:
+    """For the bulk loads among `copies`, whose readers are in `body`; in the order in which they are needed."""
+    groups: dict[tuple[int, int], list[Assign]] = {}
+    for copy in filter(tile.is_bulk_load, copies):
+        readers = [number for number, step in enumerate(body) if copy.target.source in tile.sources((step,))]
+        if readers:
+            groups.setdefault((readers[0], readers[-1]), []).append(copy)
+    rings = []
+    for (first, last), own in sorted(groups.items()):
+        boxes = tuple(Boxes.of(copy, memory) for copy in own)
+        stem, shape = (
+            "_".join(each.tile.name.removesuffix("_shared") for each in boxes),
+            (boxes[0].tile.stages,),
+        )
+        full, empty = (
+            memory.allocate_shared(f"{stem}_{state}", "int64", shape) for state in ("full", "empty")
+        )
+        rings.append(Ring(tuple(own), boxes, body[first], body[last], full, empty))
+    return rings
