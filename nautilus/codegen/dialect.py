@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib.resources import files
 
@@ -43,6 +43,7 @@ _COMMON = (
     | _calls(("float32",), **{name: f"{function}f" for name, function in _C_MATH.items()})
     | _calls(_FLOATS, max="max_nan", min="min_nan", floordiv="floor_fdiv", mod="floor_fmod")
     | _calls(_FLOATS, sigmoid="sigmoid")
+    | _calls(("float32",), fast_exp2="fast_exp2", fast_reciprocal="fast_reciprocal")
     | _calls(_INTEGERS, add="wrap_add", sub="wrap_sub", mul="wrap_mul", neg="wrap_neg", abs="wrap_abs")
     | _calls(_INTEGERS, pow="wrap_pow", floordiv="floor_div", mod="floor_mod", max="max", min="min")
     | _calls(_INTEGERS, shl="shift_left", shr="shift_right")
@@ -69,10 +70,12 @@ class Dialect:
     language: str  # as the compiler's -x names it, and the usual suffix of a file
     misaligned_error: str
     preamble: tuple[str, ...] = ()
+    wrappers: Mapping[str, str] = field(default_factory=dict)  # further helpers, written for one kernel
 
     @cached_property
     def helpers(self) -> Mapping[str, str]:
-        return {name: text for file in self.helper_files for name, text in sections(file).items()}
+        from_files = {name: text for file in self.helper_files for name, text in sections(file).items()}
+        return {**from_files, **self.wrappers}
 
     @cached_property
     def words(self) -> frozenset[str]:
@@ -111,7 +114,7 @@ def dialect_of(target: Target, strict: bool = False) -> Dialect:
     virtual = target.architecture.replace("sm_", "compute_")
     return Dialect(
         _COMMON | _CUDA | (_AMPERE if ampere else {}) | (_CUDA_STRICT if strict else {}),
-        ("common.cuh", "sm_75.cuh", *(["sm_80.cuh"] if ampere else [])),
+        ("common.cuh", "sm_75.cuh", *["sm_80.cuh"] * ampere, *["sm_90.cuh"] * (target.arch == 90)),
         launch_bounds="__launch_bounds__({threads}, {min_blocks})",
         compile_command=f"nvcc -O3 -std=c++17 -arch={virtual} -code={target.architecture},{virtual}",
         language="cu",
@@ -119,6 +122,7 @@ def dialect_of(target: Target, strict: bool = False) -> Dialect:
     )
 
 
+@cache
 def sections(file: str) -> dict[str, str]:
     """The named parts of a file in text/."""
     parts = (files(__package__) / "text" / file).read_text(encoding="utf-8").split("\n//: ")[1:]

@@ -4,14 +4,15 @@ import shlex
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from nautilus.codegen.dialect import TYPES, Dialect, dialect_of, sections
-from nautilus.codegen.module import global_names, join_helpers, print_module
+from nautilus.codegen.dialect import TYPES, Dialect, sections
+from nautilus.codegen.module import dialect_for, global_names, join_helpers, print_module
 from nautilus.codegen.names import Names, ascii_name, comment
 from nautilus.codegen.reference import ReferencePrinter, kept_tensors, value_type, work_of
 from nautilus.codegen.syntax import wrap
 from nautilus.ir.tensor import Program
 from nautilus.ir.thread import Buffer, Launch, Module
 from nautilus.target import Target
+from nautilus.target.tensor_maps import fields_of
 
 SELF_TEST = "NAUTILUS_SELF_TEST"
 DEFAULT_SHARED_LIMIT = 48 * 1024  # a launch that needs more must ask for it
@@ -32,7 +33,7 @@ def print_file(
     program: Program, module: Module, name: str, target: Target, provenance: Provenance, file_name: str
 ) -> str:
     """The launcher is named after `name`. `file_name` goes into the line that compiles the file."""
-    dialect, name = dialect_of(target, module.strict), ascii_name(name)
+    dialect, name = dialect_for(module, target), ascii_name(name)
     source = print_module(module, name, target)
     launcher = "\n".join(_launcher(module, name, source.symbols, target, dialect))
     self_test = "\n".join(_self_test(program, name, target, dialect))
@@ -131,8 +132,15 @@ def _launch(launch: Launch, symbol: str, names: Names, module: Module, api: str)
     if api == "cuda" and launch.shared_bytes > DEFAULT_SHARED_LIMIT:
         attribute = f"cudaFuncAttributeMaxDynamicSharedMemorySize, {launch.shared_bytes}"
         statements += [f"status = cudaFuncSetAttribute({symbol}, {attribute});", check]
+    arguments = list(map(argument, (*launch.reads, *launch.writes)))
+    for tensor_map in launch.tensor_maps:
+        name, fields = names.declare(tensor_map, f"{tensor_map.buffer.name}_map"), fields_of(tensor_map)
+        axes = ", ".join(f"{{{', '.join(map(str, x))}}}" for x in (fields.shape, fields.strides, fields.box))
+        details = f"{names[tensor_map.buffer]}, {fields.element_type}, {axes}, {fields.swizzle}"
+        statements += [f"TensorMap {name};", f"status = encode_tensor_map(&{name}, {details});", check]
+        arguments.append(name)
     shape = f"dim3{launch.grid}, dim3{launch.block}, {launch.shared_bytes}, stream"
-    statements.append(f"{symbol}<<<{shape}>>>({', '.join(map(argument, (*launch.reads, *launch.writes)))});")
+    statements.append(f"{symbol}<<<{shape}>>>({', '.join(arguments)});")
     statements.append(f"status = {api}GetLastError();")
     return statements if launch is module.launches[-1] else [*statements, check]
 

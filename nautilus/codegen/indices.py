@@ -12,6 +12,8 @@ from nautilus.codegen.syntax import Code, call, infix, number, prefix
 from nautilus.ir.index import INT32_MAX, Atom, Computed, Index, Quotient, Remainder, Var, Xor
 from nautilus.ir.node import Expr
 
+WARP = 32
+
 
 def fits_int32(lo: int, hi: int) -> bool:
     return lo >= -INT32_MAX - 1 and hi <= INT32_MAX
@@ -30,6 +32,7 @@ class IndexPrinter:
         self._wide: dict[Var, bool] = {}
         self.constants: set[Var] = set()  # once the loops are unrolled
         self._naturals: set[Var] = set()  # which the compiler knows are never negative
+        self.warps: dict[Atom | None, Var] = {}  # for a thread's number, a variable that is its 32nd part
 
     def declare(
         self, var: Var, wish: str, *, constant: bool = False, natural: bool = False, past: int = 0
@@ -87,6 +90,9 @@ class IndexPrinter:
     def _atom(self, atom: Atom) -> tuple[Code, bool]:
         needs_wide = not fits_int32(atom.lo, atom.hi)
         match atom:
+            case Quotient(operand, divisor) if operand.atom in self.warps and divisor % WARP == 0:
+                warp = Code(self._names[self.warps[operand.atom]])
+                return warp if divisor == WARP else infix(warp, "/", number(str(divisor // WARP))), False
             case Var():
                 return Code(self._names[atom]), self._wide[atom]
             case Quotient(operand, divisor) | Remainder(operand, divisor):

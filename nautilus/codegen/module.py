@@ -1,12 +1,13 @@
 """Prints a whole kernel: a short header, the helpers that it uses, and one function a launch."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nautilus.codegen.dialect import Dialect, dialect_of
 from nautilus.codegen.names import Names, ascii_name, comment
 from nautilus.codegen.statements import SHARED_MEMORY, LaunchPrinter, Line
 from nautilus.codegen.syntax import WIDTH
+from nautilus.codegen.wrappers import wrappers_in
 from nautilus.ir.names import Namer
 from nautilus.ir.origin import NOWHERE, Origin
 from nautilus.ir.thread import Module
@@ -21,7 +22,7 @@ class Source:
 
 
 def print_module(module: Module, name: str, target: Target) -> Source:
-    dialect, symbols = dialect_of(target, module.strict), _symbols(module, name)
+    dialect, symbols = dialect_for(module, target), _symbols(module, name)
     names = global_names(module, dialect, *symbols)
     functions: list[Line] = []
     for launch, symbol in zip(module.launches, symbols, strict=True):
@@ -36,6 +37,11 @@ def print_module(module: Module, name: str, target: Target) -> Source:
         top += "\n\n" + "\n".join(dialect.preamble)
     lines = [Line(text, NOWHERE) for text in (top + join_helpers(helpers)).split("\n")] + functions
     return Source("".join(f"{line.text}\n" for line in lines), tuple(line.origin for line in lines), symbols)
+
+
+def dialect_for(module: Module, target: Target) -> Dialect:
+    dialect, wrappers = dialect_of(target, module.strict), wrappers_in(module)
+    return replace(dialect, wrappers=wrappers) if wrappers else dialect
 
 
 def global_names(module: Module, dialect: Dialect, *reserved: str) -> Names:

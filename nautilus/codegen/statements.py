@@ -7,11 +7,14 @@ from typing import NamedTuple
 from nautilus.codegen.addresses import is_scalar
 from nautilus.codegen.dialect import BIT_VECTORS, TYPES, VECTORS, Dialect
 from nautilus.codegen.expressions import ExpressionPrinter
+from nautilus.codegen.indices import WARP
+from nautilus.codegen.instructions import InstructionPrinter
 from nautilus.codegen.names import Names, comment
 from nautilus.codegen.syntax import INDENT, WIDTH, Code, call, conditional, infix, prefix, wrap
 from nautilus.ir import dtypes, thread
-from nautilus.ir.expr import TRUE, Load, Op, const, op
+from nautilus.ir.expr import TRUE, Load, Op, const, loads, op
 from nautilus.ir.index import Index, Var, index
+from nautilus.ir.instructions import GroupMultiply
 from nautilus.ir.origin import Origin
 from nautilus.ir.thread import Block, Buffer, Launch, Statement
 
@@ -36,7 +39,9 @@ class LaunchPrinter:
         self._launch, self._dialect, self._names = launch, dialect, names
         self._expressions = ExpressionPrinter(dialect, names, strict)
         self._indices, self._addresses = self._expressions.indices, self._expressions.addresses
+        self._instructions = InstructionPrinter(self._expressions)
         self._lines: list[Line] = []
+        self._role_barrier = 0
         self._depth = 0
         self._origin = Origin(launch.name)
 
@@ -46,18 +51,21 @@ class LaunchPrinter:
             for axis, var in zip("xyz", variables, strict=True)
         }
         self._uses: Counter[Var] = Counter()
-        self._vectorised: set[Buffer] = set()
+        self._vectorised: set[object] = set()
         for statement in thread.statements(launch.body):
             self._uses.update(var for x in thread.expressions_of(statement) for var in x.vars)
             if isinstance(statement, thread.Copy) and statement.count > 1:
                 self._vectorised |= {statement.source, statement.target}
+            if isinstance(statement, thread.Instruction):
+                self._vectorised |= {load.source for load in loads(*thread.expressions_of(statement))}
 
     def function(self, symbol: str) -> list[Line]:
-        self._signature(symbol)
-        self._depth = 1
         with self._names.scope():
+            self._signature(symbol)
+            self._depth = 1
             self._shared_buffers()
             self._hardware_indices()
+            self._warp_index()
             self._statements(self._launch.body)
         self._depth = 0
         self._write("}")
@@ -74,6 +82,10 @@ class LaunchPrinter:
             f"{qualifier}{TYPES[buffer.dtype]}* __restrict__ {self._names[buffer]}"
             for qualifier, buffers in (("const ", launch.reads), ("", launch.writes))
             for buffer in buffers
+        ]
+        parameters += [
+            f"const __grid_constant__ TensorMap {self._names.declare(each, f'{each.buffer.name}_map')}"
+            for each in launch.tensor_maps
         ]
         self._write(f"{symbol}({', '.join(parameters)}) {{")
 
@@ -97,6 +109,17 @@ class LaunchPrinter:
         self._write(f"const {self._indices.declare(var, wish, natural=True)} = {built_in};")
         # Only an unsigned bound, on one variable at a time, spares its divisions the fix-up for a sign.
         self._write(f"__builtin_assume({self._names[var]} < {var.extent}u);")
+
+    def _warp_index(self) -> None:
+        """Roles and wgmma need values that the compiler knows to be the same in all lanes."""
+        launch, steps = self._launch, list(thread.statements(self._launch.body))
+        first = launch.thread_index[0]
+        if first.extent == launch.threads and any(isinstance(x, thread.Roles | GroupMultiply) for x in steps):
+            warp = Var("warp", launch.threads // WARP)
+            self._hardware_index(warp, warp.name, "warp_index()")
+            lets = (x for x in steps if isinstance(x, thread.Let) and x.value is index(first))
+            aliases = (let.name for let in lets if isinstance(let.name, Var))
+            self._indices.warps = dict.fromkeys((first, *aliases), warp)
 
     def _statements(self, block: Block) -> None:
         outer = self._origin
@@ -135,8 +158,15 @@ class LaunchPrinter:
                 self._write("commit_copies();")
             case thread.Wait(pending):
                 self._write(f"wait_copies<{pending}>();")
-            case thread.Barrier(reason):
+            case thread.Barrier(reason, None):
                 self._write_with_remark("__syncthreads();", reason)
+            case thread.Barrier(reason, threads):
+                self._write_with_remark(f"sync_role<{self._role_barrier}, {threads}>();", reason)
+            case thread.Instruction():
+                for code in self._instructions.calls(statement):
+                    self._write(f"{code};")
+            case thread.Roles(roles):
+                self._roles(roles)
             case thread.For():
                 self._for(statement)
             case thread.If():
@@ -222,8 +252,23 @@ class LaunchPrinter:
                 self._nested(branch.otherwise)
         self._write("}")
 
-    def _write(self, code: str) -> None:
-        self._lines += [Line(text, self._origin) for text in wrap(code, self._depth)]
+    def _roles(self, roles: tuple[thread.Role, ...]) -> None:
+        warp, end = self._names[self._indices.warps[self._launch.thread_index[0]]], 0
+        equal_share = sum(role.threads * (role.registers or 0) for role in roles) / self._launch.threads
+        for number, role in enumerate(roles):
+            end += role.threads // WARP
+            test = "" if role is roles[-1] else f"if ({warp} < {end}) "
+            remark = f"{role.name.capitalize()}: {role.threads} threads"
+            self._write_with_remark(f"{'} else ' * bool(number)}{test}{{", remark)
+            if role.registers:
+                change = "grow" if role.registers > equal_share else "shrink"
+                self._write(f"{change}_registers<{role.registers}>();", deeper=1)
+            self._role_barrier = number + 1  # 0 is the whole block's
+            self._nested(role.body)
+        self._write("}")
+
+    def _write(self, code: str, deeper: int = 0) -> None:
+        self._lines += [Line(text, self._origin) for text in wrap(code, self._depth + deeper)]
 
     def _write_with_remark(self, code: str, remark: str) -> None:
         """The remark goes beside the code if it fits, else above."""

@@ -7,10 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from nautilus.errors import DeviceError
-from nautilus.ir.thread import Copy, Module, statements
+from nautilus.ir import instructions
+from nautilus.ir.thread import Copy, Instruction, Module, Roles, Statement, statements
 from nautilus.runtime.device import DeviceArray, device_errors, load_cupy, outside_capture, working_on
+from nautilus.runtime.tensor_maps import MapParameter
 from nautilus.target import Target
 from nautilus.target.catalogue import present
+from nautilus.target.matrix_units import MMA, WGMMA
+from nautilus.target.tensor_maps import MapFields, fields_of
+
+_MOST_GRAPHS = 16  # for each kernel; calls on further sets of arrays launch one by one
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class PlannedLaunch:
     block: tuple[int, ...]
     shared_bytes: int
     parameters: tuple[int, ...]  # positions among the kernel's arguments, followed by the workspace's buffers
+    tensor_maps: tuple[tuple[int, MapFields], ...]  # further parameters, each with its tensor's position
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ def plan(module: Module, symbols: Sequence[str]) -> Plan:
             launch.block,
             launch.shared_bytes,
             tuple(map(buffers.index, (*launch.reads, *launch.writes))),
+            tuple((buffers.index(each.buffer), fields_of(each)) for each in launch.tensor_maps),
         )
         for launch, symbol in zip(module.launches, symbols, strict=True)
         if all(launch.grid)
@@ -55,14 +63,27 @@ def host_for(module: Module, target: Target, device: int) -> Target:
     steps = (statement for launch in module.launches for statement in statements(launch.body))
     if target.platform != gpu.platform:
         lack = "is another maker's"
-    elif not gpu.has_async_copy and any(isinstance(step, Copy) and step.asynchronous for step in steps):
-        lack = "has no asynchronous copies"
+    elif missing := next(filter(None, (_missing_for(step, gpu) for step in steps)), None):
+        lack = f"has no {missing}"
     elif any(launch.shared_bytes > gpu.max_shared_per_block for launch in module.launches):
         lack = f"has only {gpu.max_shared_per_block:,} bytes of shared memory for a block"
     else:
         return gpu
     cause = f"The kernel was built for {target.name}, and this GPU, the {gpu.title}, {lack}."
     raise DeviceError(cause, "Build it for target.cuda(), or run it with kernel.emulate(...).")
+
+
+def _missing_for(step: Statement, gpu: Target) -> str | None:
+    match step:
+        case Copy(asynchronous=True) if not gpu.has_async_copy:
+            return "asynchronous copies"
+        case instructions.LoadMatrices() | instructions.WarpMultiply():
+            return None if MMA.is_on(gpu) else "tensor cores of the kind that Ampere brought"
+        case instructions.StoreMatrices():
+            return None if gpu.arch >= 90 else "stmatrix, which came with Hopper"
+        case Instruction() | Roles() if not WGMMA.is_on(gpu):
+            return "support for the Hopper instructions that it uses"
+    return None
 
 
 class Executable:
@@ -76,7 +97,9 @@ class Executable:
         # CUDA takes the address of each parameter. Those stay fixed, and a call only refills the pointers.
         self._pointers: Any = (ctypes.c_uint64 * (plan.argument_count + len(plan.workspace_starts)))()
         self._lock = threading.Lock()
+        self._graphs: dict[tuple[int, ...], Any] = {}
         self._launches = []
+        self._maps: list[tuple[int, MapParameter]] = []
         with device_errors(), cuda.Device(device), outside_capture():
             self._module = cuda.function.Module()
             if plan.launches:
@@ -86,6 +109,9 @@ class Executable:
                 most_shared = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 cuda.driver.funcSetAttribute(function, most_shared, launch.shared_bytes)
                 addresses = [ctypes.addressof(self._pointers) + 8 * place for place in launch.parameters]
+                maps = [(place, MapParameter(fields)) for place, fields in launch.tensor_maps]
+                self._maps += maps
+                addresses += [parameter.address for _, parameter in maps]
                 parameters = (ctypes.c_uint64 * len(addresses))(*addresses)
                 shape = (function, *launch.grid, *launch.block, launch.shared_bytes)
                 self._launches.append((shape, parameters))
@@ -100,15 +126,39 @@ class Executable:
             cuda.runtime.setDevice(self.device)  # which also gives a new thread its context
             try:
                 with self._lock:
-                    self._pointers[:] = pointers
-                    for shape, parameters in self._launches:
-                        cuda.driver.launchKernel(*shape, stream, ctypes.addressof(parameters), 0)
+                    if len(self._launches) > 1 and (graph := self._graph(pointers, stream)):
+                        cuda.runtime.graphLaunch(graph.graphExec, stream)
+                    else:
+                        self._queue(pointers, stream)
             finally:
                 if previous != self.device:
                     cuda.runtime.setDevice(previous)
         except RuntimeError:
             with device_errors():  # entered only now, since entering costs a microsecond
                 raise
+
+    def _queue(self, pointers: Sequence[int], stream: int) -> None:
+        self._pointers[:] = pointers
+        for place, tensor_map in self._maps:
+            tensor_map.point_at(pointers[place])
+        for shape, parameters in self._launches:
+            self._cuda.driver.launchKernel(*shape, stream, ctypes.addressof(parameters), 0)
+
+    def _graph(self, pointers: Sequence[int], stream: int) -> Any:
+        """The launches on these addresses as one CUDA graph, which costs the host no more than one launch."""
+        if self._cuda.runtime.streamIsCapturing(stream):
+            return None
+        key = (stream, *pointers)
+        if key not in self._graphs and len(self._graphs) < _MOST_GRAPHS:
+            with outside_capture():
+                recorder = self._cuda.Stream(non_blocking=True)
+                recorder.begin_capture()
+                try:
+                    self._queue(pointers, recorder.ptr)
+                finally:
+                    graph = recorder.end_capture()
+            self._graphs[key] = graph
+        return self._graphs.get(key)
 
     def workspace(self, stream: int | None = None) -> DeviceArray:
         """The bytes that pass results between the launches on a stream."""

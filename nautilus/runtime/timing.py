@@ -45,7 +45,8 @@ def time_us(
             if first_us > slow_us:
                 own_samples.append(first_us)
                 continue
-            calls = int(np.clip(burst_us / max(_replay_us(single, stream), 1), 1, MOST_CALLS_A_GRAPH))
+            warm_us = first_us if first_us > burst_us else _replay_us(single, stream)
+            calls = int(np.clip(burst_us / max(warm_us, 1), 1, MOST_CALLS_A_GRAPH))
             burst = single
             if calls > 1:
                 burst = _capture(launch, calls, stream)

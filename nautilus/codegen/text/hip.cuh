@@ -2,3 +2,9 @@
 
 //: float16
 using float16 = _Float16;
+
+//: fast_exp2
+__device__ __forceinline__ float fast_exp2(float x) { return exp2f(x); }
+
+//: fast_reciprocal
+__device__ __forceinline__ float fast_reciprocal(float x) { return 1 / x; }

@@ -12,3 +12,28 @@ struct float16 {
     return x;
   }
 };
+
+//: fast_exp2
+// The hardware's approximation. A result below 2^-126 becomes 0.
+__device__ __forceinline__ float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+//: fast_reciprocal
+// The hardware's approximation, within one unit of the last place.
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  float reciprocal;
+  asm("rcp.approx.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
+}
+
+//: shared_address
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+//: as_words
+// An array in registers, as the 32-bit words that the matrix instructions take.
+__device__ __forceinline__ unsigned* as_words(void* registers) { return static_cast<unsigned*>(registers); }

@@ -1,0 +1,156 @@
+"""Writes a small function for each instruction whose PTX depends on a shape or a type."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nautilus.codegen.dialect import TYPES
+from nautilus.codegen.syntax import INDENT, WIDTH, wrap
+from nautilus.ir import dtypes
+from nautilus.ir import instructions as ops
+from nautilus.ir.thread import Module, Statement, statements
+from nautilus.target.matrix_units import DEPTH_BYTES
+
+_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
+_PTX_WIDTH = WIDTH - 2 * len(INDENT) - len('" "')
+
+
+class Wrapper(NamedTuple):
+    name: str
+    text: str
+
+
+def wrappers_in(module: Module) -> dict[str, str]:
+    steps = (statement for launch in module.launches for statement in statements(launch.body))
+    return dict(filter(None, map(wrapper_for, steps)))
+
+
+def wrapper_for(statement: Statement) -> Wrapper | None:
+    match statement:
+        case ops.LoadMatrices() | ops.StoreMatrices():
+            return _matrices(statement)
+        case ops.WarpMultiply():
+            return _warp_multiply(statement.a.dtype)
+        case ops.GroupMultiply():
+            return _group_multiply(statement)
+        case ops.BulkLoad():
+            return _bulk_load(len(statement.corner))
+        case ops.BulkStore():
+            return _bulk_store(len(statement.corner))
+    return None
+
+
+class _Assembly:
+    """Numbers the operands of an asm statement. Those that it writes must be given first."""
+
+    def __init__(self) -> None:
+        self._written: list[str] = []
+        self._read: list[str] = []
+
+    def operand(self, constraint: str, value: str) -> str:
+        (self._written if constraint[0] in "=+" else self._read).append(f'"{constraint}"({value})')
+        return f"%{len(self._written) + len(self._read) - 1}"
+
+    def vector(self, constraint: str, values: Sequence[str]) -> str:
+        return "{" + ", ".join(self.operand(constraint, value) for value in values) + "}"
+
+    def array(self, constraint: str, array: str, count: int) -> str:
+        return self.vector(constraint, [f"{array}[{place}]" for place in range(count)])
+
+    def wrapper(self, remark: str, name: str, parameters: str, ptx: str, touches_memory: bool) -> Wrapper:
+        *pieces, last = textwrap.wrap(ptx, _PTX_WIDTH, break_long_words=False)
+        lines = [f'"{piece} "' for piece in pieces] + [f'"{last}"']
+        for operands in self._written, self._read, *[['"memory"']] * touches_memory:
+            lines += textwrap.wrap(f": {', '.join(operands)}", _PTX_WIDTH, subsequent_indent=INDENT)
+        body = [f"{INDENT}asm volatile(", *(2 * INDENT + line for line in lines)]
+        head = wrap(f"__device__ __forceinline__ void {name}({parameters}) {{", 0)
+        return Wrapper(name, "\n".join([f"// {remark}", *head, *body]) + ");\n}")
+
+
+def _matrices(move: ops.LoadMatrices | ops.StoreMatrices) -> Wrapper:
+    asm, loads = _Assembly(), isinstance(move, ops.LoadMatrices)
+    words = asm.array("=r" if loads else "r", "as_words(registers)", move.count)
+    address = f"[{asm.operand('r', 'shared_address(row)')}]"
+    opcode, operands = ("ldmatrix", f"{words}, {address}") if loads else ("stmatrix", f"{address}, {words}")
+    squares = "1 square" if move.count == 1 else f"{move.count} squares"
+    return asm.wrapper(
+        f"The warp {'loads' if loads else 'stores'} {squares} of 8 rows of 16 bytes. Each lane names one row.",
+        f"{opcode}_x{move.count}{'_transposed' * move.transposed}",
+        "void* registers, const void* row" if loads else "void* row, void* registers",
+        f"{opcode}.sync.aligned.m8n8.x{move.count}{'.trans' * move.transposed}.shared.b16 {operands};",
+        touches_memory=True,
+    )
+
+
+def _warp_multiply(dtype: str) -> Wrapper:
+    asm, kind, depth = _Assembly(), _PTX_TYPES[dtype], DEPTH_BYTES // dtypes.size_of(dtype)
+    sums, a, b = (
+        asm.array("+f", "sums", 4),
+        asm.array("r", "as_words(a)", 4),
+        asm.array("r", "as_words(b)", 2),
+    )
+    return asm.wrapper(
+        f"The warp adds a (16 x {depth}) times b ({depth} x 8) to its sums, on a tensor core.",
+        f"mma_m16n8k{depth}_{kind}",
+        f"float* sums, {TYPES[dtype]}* a, {TYPES[dtype]}* b",
+        f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {sums}, {a}, {b}, {sums};",
+        touches_memory=False,
+    )
+
+
+def _group_multiply(product: ops.GroupMultiply) -> Wrapper:
+    dtype, a_layout = product.b.dtype, product.a_layout
+    asm, kind, depth = _Assembly(), _PTX_TYPES[dtype], DEPTH_BYTES // dtypes.size_of(dtype)
+    sums = asm.array("+f", "sums", product.n // 2)
+    a = asm.operand("l", "a") if a_layout else asm.array("r", "as_words(a)", 4)
+    b, keep = asm.operand("l", "b"), asm.operand("r", "int(keep)")
+    layouts = [layout for layout in (a_layout, product.b_layout) if layout]
+    flags = "".join(f", {int(layout.transposed)}" for layout in layouts if dtype != "float32")
+    forms = "r" * (not a_layout) + "".join("t" if layout.transposed else "n" for layout in layouts)
+    shape = f"m64n{product.n}k{depth}"
+    return asm.wrapper(
+        f"The warpgroup starts adding a (64 x {depth}) times b ({depth} x {product.n}) to its sums, "
+        "or to zero unless `keep`.\n"
+        "// The last letters say how a and b lie: n with rows along k, t transposed, r in registers.",
+        f"wgmma_{shape}_{kind}_{forms}",
+        f"float* sums, {'uint64' if a_layout else TYPES[dtype] + '*'} a, uint64 b, bool keep = true",
+        f"{{ .reg .pred keep; setp.ne.b32 keep, {keep}, 0; "
+        f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {sums}, {a}, {b}, keep, 1, 1{flags}; }}",
+        touches_memory=False,
+    )
+
+
+def _box(asm: _Assembly, rank: int) -> tuple[str, str]:
+    """The parameters for a box of a tensor, and its operand. PTX counts axes from the innermost."""
+    axes = [f"at{axis}" for axis in range(rank)]
+    parameters = ", ".join(["const TensorMap& tensor", *(f"int {axis}" for axis in axes)])
+    return parameters, f"[{asm.operand('l', '&tensor')}, {asm.vector('r', axes[::-1])}]"
+
+
+def _bulk_load(rank: int) -> Wrapper:
+    asm = _Assembly()
+    to = asm.operand("r", "shared_address(to)")
+    parameters, box = _box(asm, rank)
+    signal = asm.operand("r", "shared_address(signal)")
+    return asm.wrapper(
+        "The copy engine fetches the box with this corner, with zeros outside the tensor, and tells the signal.",
+        f"bulk_load_{rank}d",
+        f"void* to, {parameters}, int64* signal",
+        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        f"[{to}], {box}, [{signal}];",
+        touches_memory=True,
+    )
+
+
+def _bulk_store(rank: int) -> Wrapper:
+    asm = _Assembly()
+    parameters, box = _box(asm, rank)
+    source = asm.operand("r", "shared_address(from)")
+    return asm.wrapper(
+        "The copy engine writes the box with this corner, leaving out what is outside the tensor.",
+        f"bulk_store_{rank}d",
+        f"{parameters}, const void* from",
+        f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group {box}, [{source}]; "
+        "cp.async.bulk.commit_group;",
+        touches_memory=True,
+    )
