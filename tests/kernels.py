@@ -65,10 +65,11 @@ def run(program, schedule, inputs, gpu=H100):
     return outputs
 
 
-def assert_right(program, schedule, gpu=H100, seed=0):
-    inputs = emulate.sample_inputs(program, seed)
+def assert_right(program, schedule, gpu=H100, seed=0, tf32=False):
+    inputs = emulate.sample_inputs(program, seed, negative=seed % 3 == 2)
     outputs = run(program, schedule, inputs, gpu)
-    for output, expected in zip(outputs, emulate.expect(program, inputs), strict=True):
+    expectations = emulate.expect(program, inputs, tf32=tf32, strict=schedule.strict)
+    for output, expected in zip(outputs, expectations, strict=True):
         expected.verify(output.reshape(-1)[expected.places])
 
 

@@ -1,0 +1,179 @@
+"""Runs random kernels on the GPU, and holds each against the reference.
+
+python benchmarks/fuzz_gpu.py general --count 1000
+python benchmarks/fuzz_gpu.py tensor_cores --count 400
+python benchmarks/fuzz_gpu.py attention --count 100
+compute-sanitizer --tool racecheck python benchmarks/fuzz_gpu.py samples --in-process
+
+Parallel processes draw, lower and compile. One more launches, and is replaced if a kernel ruins it. With
+--emulate the emulator stands in for the GPU. A case follows from its mode, seed and target alone.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import sys
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the processes fill the cores already
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from nautilus import codegen, emulate, runtime
+from nautilus.auto import Options
+from nautilus.lang.gallery import samples
+from nautilus.lower import lower
+from nautilus.target import by_name
+from tests import kernels
+from tests.fuzz import cases, expressions
+
+WORK = 200_000  # operations in a general case
+SAMPLE_WORK = 20_000_000
+KERNEL_SECONDS, BUILD_SECONDS = 20, 90
+NAN_BYTE = 0xFF  # in every float type
+
+
+@dataclass
+class Job:
+    seed: int
+    description: str = ""
+    features: set[str] = field(default_factory=set)
+    failure: str = ""
+    launch: Callable[[], None] | None = None  # raises if the kernel is wrong
+
+
+def draw(mode: str, seed: int, target: str) -> cases.Case:
+    if mode != "samples":
+        return cases.draw_case(mode, seed, [by_name(target)], WORK)
+    draws, sample = random.Random(seed), samples()[seed % len(samples())]
+    text = expressions.resized(sample.text, draws, SAMPLE_WORK, (40, 64, 72, 129, 136))
+    return cases.schedule_for(text, by_name(target), "default", Options(), draws)
+
+
+def prepare(mode: str, target: str, emulating: bool, seed: int) -> Job:
+    job = Job(seed)
+    try:
+        case = draw(mode, seed, target)
+        job.description = str(case)
+        lowered = lower(case.schedule, case.program.args, case.target)
+        job.features = cases.features_of(case, lowered)
+        source = codegen.print_module(lowered.module, "kernel", case.target)
+        if emulating:
+            kernels.assert_right(case.program, case.schedule, case.target, seed, case.tf32)
+            return job
+        inputs = emulate.sample_inputs(case.program, seed, negative=seed % 3 == 0)
+        expectations = emulate.expect(case.program, inputs, tf32=case.tf32, strict=case.schedule.strict)
+        cubin = runtime.compile_source(source.text, case.target).cubin
+        job.launch = partial(
+            launch, cubin, runtime.plan(lowered.module, source.symbols), inputs, expectations
+        )
+    except Exception:
+        job.failure = traceback.format_exc(limit=-4)
+    return job
+
+
+def launch(cubin: bytes, plan: runtime.Plan, inputs: list[Any], expectations: list[emulate.Expected]) -> None:
+    """Twice, from different poison: a kernel must write everything, and give the same bits every time."""
+    executable = runtime.Executable(cubin, plan)
+    arrays = [runtime.DeviceArray.upload(array) for array in inputs]
+    outputs = [runtime.DeviceArray(expected.shape, expected.dtype) for expected in expectations]
+    results = []
+    for second in (False, True):
+        for output in outputs:
+            output.fill(emulate.poison(output.dtype.name, second))
+        if plan.workspace_bytes:
+            executable.workspace().fill(NAN_BYTE)
+        executable.launch([array.pointer for array in (*arrays, *outputs)])
+        results.append([output.download().reshape(-1) for output in outputs])
+    for first, again, expected in zip(*results, expectations, strict=True):
+        expected.verify(first[expected.places])
+        assert not emulate.samples.is_poison(first).any(), f"part of {expected.name} was never written"
+        assert first.tobytes() == again.tobytes(), f"{expected.name} differs between two runs"
+
+
+def attempt(run: Callable[[], None]) -> str:
+    try:
+        run()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+class Child:
+    """Launches in another process. After a failure it starts afresh, since a fault ruins the CUDA context."""
+
+    def __init__(self) -> None:
+        self.pool = multiprocessing.get_context("spawn").Pool(1)
+
+    def attempt(self, run: Callable[[], None]) -> str:
+        try:
+            failure = self.pool.apply_async(attempt, (run,)).get(KERNEL_SECONDS)
+        except multiprocessing.TimeoutError:
+            failure = f"No answer in {KERNEL_SECONDS} s: the kernel hangs, or its process died."
+        if failure and not failure.startswith(("CheckError", "AssertionError")):
+            self.pool.terminate()
+            self.pool = multiprocessing.get_context("spawn").Pool(1)
+        return failure
+
+
+def prepared(seeds: range, make: Callable[[int], Job], processes: int) -> Iterator[Job]:
+    waiting = set(seeds)
+    with multiprocessing.get_context("spawn").Pool(processes) as pool:
+        jobs = pool.imap_unordered(make, seeds)
+        try:
+            while waiting:
+                job = jobs.next(BUILD_SECONDS)
+                waiting.remove(job.seed)
+                yield job
+        except multiprocessing.TimeoutError:
+            yield from (Job(seed, failure=f"Not built after {BUILD_SECONDS} s.") for seed in sorted(waiting))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("mode", choices=[*cases.MODES, "samples"])
+    parser.add_argument("--count", type=int, help="of kernels; by default 1,000, or one for each sample")
+    parser.add_argument("--seed", type=int, default=0, help="of the first kernel")
+    parser.add_argument("--seconds", type=float, default=300, help="after which it stops early")
+    parser.add_argument("--target", help="by default the GPU that is present")
+    parser.add_argument("--processes", type=int, default=max(min(os.cpu_count() or 1, 16) - 1, 1))
+    parser.add_argument("--in-process", action="store_true", help="launch here, as compute-sanitizer needs")
+    parser.add_argument("--emulate", action="store_true")
+    options = parser.parse_args()
+    if not (options.emulate or runtime.gpu_name()):
+        parser.error("there is no GPU here; --emulate uses the emulator instead")
+
+    count = options.count or (len(samples()) if options.mode == "samples" else 1000)
+    make = partial(prepare, options.mode, options.target, options.emulate)
+    run = attempt if options.in_process or options.emulate else Child().attempt
+    started, done, failed = time.monotonic(), 0, []
+    right: Counter[str] = Counter()
+    for job in prepared(range(options.seed, options.seed + count), make, options.processes):
+        done += 1
+        if failure := job.failure or (job.launch and run(job.launch)):
+            failed.append(job.seed)
+            print(
+                f"FAILED: {options.mode} --seed {job.seed} --count 1\n{job.description}{failure}\n",
+                flush=True,
+            )
+        else:
+            right.update(job.features)
+        if time.monotonic() - started > options.seconds:
+            break
+    print("Right kernels by feature:", ", ".join(f"{name} {n}" for name, n in right.most_common()))
+    place = "in the emulator" if options.emulate else f"on {runtime.gpu_name()}"
+    print(f"{done - len(failed)} of {done} kernels are right {place}, in {time.monotonic() - started:.0f} s.")
+    if failed:
+        print("Failed seeds:", *sorted(failed))
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

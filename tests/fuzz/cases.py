@@ -1,0 +1,107 @@
+"""A case is a program, a target and a schedule, all of which follow from a mode and a seed."""
+
+import random
+from dataclasses import dataclass
+
+from nautilus import codegen, lang
+from nautilus.auto import FEATURES, Options, Space
+from nautilus.ir import expr, thread, tile
+from nautilus.ir.tensor import Program
+from nautilus.lower import lower
+from nautilus.schedule import Schedule
+from nautilus.target import Target
+from tests.fuzz import expressions, schedules
+
+# For each mode: its families of programs, its ways to schedule them, and how much more work they may be.
+MODES = {
+    "general": ((expressions.arbitrary, expressions.familiar), ("sampled", "mutated", "improvised"), 1),
+    "tensor_cores": ((expressions.for_tensor_cores,), ("sampled",) * 5 + ("mutated",), 50),
+    "attention": ((expressions.attention,), ("sampled",) * 5 + ("default",), 100),
+}
+_MOST_IMPROVISED_WORK = 4000  # one thread may be left with all of it
+
+
+@dataclass(frozen=True)
+class Case:
+    program: Program
+    target: Target
+    schedule: Schedule
+    tf32: bool
+
+    def __str__(self):
+        return f"# on {self.target.name}\n{self.program.text}\n{self.schedule.to_python()}"
+
+
+def draw_case(mode, seed, targets, work):
+    draws = random.Random(f"{mode} {seed}")
+    families, ways, scale = MODES[mode]
+    way = draws.choice(ways)
+    text = draws.choice(families)(draws, _MOST_IMPROVISED_WORK if way == "improvised" else work * scale)
+    if mode == "general":
+        return schedule_for(text, draws.choice(targets), way, any_options(draws), draws)
+    disable = ["wgmma"] * (seed % 2) + [name for name in ("tma", "padding") if draws.random() < 0.1]
+    return schedule_for(
+        text, draws.choice(targets), way, Options(mode == "tensor_cores", False, disable), draws
+    )
+
+
+def any_options(draws):
+    return Options(strict=draws.random() < 0.15, disable=[name for name in FEATURES if draws.random() < 0.06])
+
+
+def schedule_for(text, target, way, options, draws):
+    program = lang.parse(text)
+    try:
+        if way == "improvised":
+            schedule = schedules.improvised(program, target, draws, draws.randint(4, 16))
+        elif way == "default":
+            space = Space(program.outputs, target, options)
+            schedule = space.schedule(space.default())
+        else:
+            schedule = getattr(schedules, way)(program, target, options, draws)
+    except Exception as error:
+        error.add_note(f"# {way} on {target.name} with {options}\n{text}")
+        raise
+    return Case(program, target, schedule, options.tf32)
+
+
+def assert_round_trips(case, module):
+    """As JSON on the same tensors, and as text on the program printed and read again."""
+    program, schedule, reread = case.program, case.schedule, lang.parse(lang.to_notation(case.program))
+    source = codegen.print_module(module, "kernel", case.target).text
+    from_json = Schedule.from_json(program.outputs, schedule.to_json())
+    from_text = Schedule.from_python(reread.outputs, schedule.to_python())
+    for copy, args in (from_json, program.args), (from_text, reread.args):
+        copy.strict = schedule.strict
+        assert copy.to_python() == schedule.to_python()
+        assert (
+            codegen.print_module(lower(copy, args, case.target).module, "kernel", case.target).text == source
+        )
+
+
+def features_of(case, lowered):
+    """The primitives that the schedule uses, and what the lowering made of them."""
+    schedule, launches = case.schedule, lowered.module.launches
+    loops = [loop for stage in schedule.stages for loop in stage.leaf_iter_vars]
+    steps = [step for kernel in lowered.tiles for step in tile.steps(kernel.body)]
+    assigns = [step for step in steps if isinstance(step, tile.Assign)]
+    statements = [statement for launch in launches for statement in thread.statements(launch.body)]
+    copies = [statement for statement in statements if isinstance(statement, thread.Copy)]
+    found = {
+        "strict": schedule.strict,
+        "64-lane warps": case.target.warp_size == 64,
+        "vthread": any(loop.unit == "vthread" for loop in loops),
+        "empty tensor": any(not tensor.size for tensor in case.program.tensors),
+        "several launches": len(launches) > 1,
+        "ragged edge": any(assign.mask is not expr.TRUE for assign in assigns),
+        "reduction across threads": any(isinstance(step, tile.AllReduce) for step in steps),
+        "barrier": any(isinstance(statement, thread.Barrier) for statement in statements),
+        "producer warp": any(isinstance(statement, thread.Roles) for statement in statements),
+        "wide access": any(copy.count > 1 for copy in copies),
+        "cp.async": any(copy.asynchronous for copy in copies),
+    }
+    return {
+        *(step.primitive for step in schedule.trace),
+        *(assign.instruction for assign in assigns if assign.instruction),
+        *(name for name, present in found.items() if present),
+    }

@@ -1,0 +1,115 @@
+"""Families of random programs. Each function takes a `random.Random` and a bound on the work, and gives text."""
+
+import math
+
+from nautilus import analysis, lang
+from nautilus.errors import DefinitionError
+from nautilus.lang.gallery import samples
+from tests.operators import OPERATORS
+from tests.writer import EXTENTS, write_program
+
+AWKWARD = (1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 31, 32, 33, 40, 63, 64, 65, 72, 96, 127, 128, 129, 136, 257, 520, 1031)  # fmt: skip
+_EPILOGUES = (
+    "{}",
+    "{}",
+    "max({} + bias[j], 0)",
+    "{} * sigmoid(bias[j])",
+    "tanh({} / 64)",
+    "{} / (bias[j] + 1)",
+)
+
+
+def arbitrary(draws, work):
+    extents = draws.choice([EXTENTS, EXTENTS[:-1], AWKWARD])
+    return write_program(draws, max_work=work, extents=extents)
+
+
+def familiar(draws, work):
+    """A sample, or an operator that users bring."""
+    texts = [sample.text for sample in samples()] + [text for _, text in OPERATORS.values()]
+    return resized(draws.choice(texts), draws, work, (0, *AWKWARD, *AWKWARD))
+
+
+def attention(draws, work):
+    text = draws.choice([sample.text for sample in samples() if sample.name.startswith("attention")])
+    text = text.replace("bfloat16", draws.choice(["bfloat16", "bfloat16", "float16", "float32"]))
+    heads, depth = draws.choice([1, 2, 3]), draws.choice([16, 24, 32, 64, 64, 96, 128])
+    return resized(text, draws, work, AWKWARD[5:], B=draws.choice([1, 1, 2]), H=heads, D=depth)
+
+
+def for_tensor_cores(draws, work):
+    """A contraction of 16-bit floats, or of float32 for TF32."""
+    dtype = draws.choice(["float16", "float16", "bfloat16", "bfloat16", "float32"])
+    family = draws.choice([_product, _product, _product, _convolution])
+    declarations, axes, shape, total = family(draws, dtype)
+    lines = [
+        *declarations,
+        f"bias: {dtype}[N]",
+        f"Y: {draws.choice([dtype, 'float32'])}[{shape}]",
+        f"Y[{axes}] = {draws.choice(_EPILOGUES).format(total)}",
+    ]
+    aligned = [extent for extent in AWKWARD if extent % 8 == 0]
+    return resized(
+        "\n".join(lines), draws, work, draws.choice([AWKWARD[3:], aligned, [*AWKWARD[3:], *aligned]])
+    )
+
+
+def _product(draws, dtype):
+    def operand(name, element, *axes):
+        order = [*["b"] * (batched and draws.random() < 0.8), *draws.sample(axes, len(axes))]
+        extents = ", ".join({"b": "3", "i": "M", "j": "N", "k": "K"}[axis] for axis in order)
+        declarations.append(f"{name}: {element}[{extents}]")
+        return f"{name}[{', '.join(order)}]"
+
+    declarations, batched = ["M, N, K = 64, 64, 64"], draws.random() < 0.3
+    left = operand("A", dtype, "i", "k")
+    if draws.random() < 0.2:
+        right = f"({operand('W', 'int8', 'k', 'j')} * (bias[j] / 64))"
+    else:
+        right = operand("W", dtype, "k", "j")
+    axes, shape = draws.choice([("i, j", "M, N")] * 3 + [("j, i", "N, M")])
+    return (
+        declarations,
+        "b, " * batched + axes,
+        "3, " * batched + shape,
+        f"sum({left} * {right} for k in range(K))",
+    )
+
+
+def _convolution(draws, dtype):
+    stride, window = draws.choice([1, 1, 2]), draws.choice([1, 2, 3, 3])
+    y, x = f"{stride} * y + r - 1", f"{stride} * x + s - 1"
+    last = draws.random() < 0.6  # channels last
+
+    def order(outer, channels, *plane):
+        return ", ".join([outer, *plane, channels] if last else [outer, channels, *plane])
+
+    declarations = [
+        "H, W, C, N = 8, 8, 16, 16",
+        f"X: {dtype}[{order('2', 'C', f'{stride} * H', f'{stride} * W')}]",
+        f"G: {dtype}[{order('N', 'C', str(window), str(window))}]",
+    ]
+    pixel = f"(X[{order('n', 'c', y, x)}] if 0 <= {y} < {stride} * H and 0 <= {x} < {stride} * W else 0)"
+    loops = f"for r in range({window}) for s in range({window}) for c in range(C)"
+    total = f"sum({pixel} * G[{order('j', 'c', 'r', 's')}] {loops})"
+    return declarations, order("n", "j", "y", "x"), order("2", "N", "H", "W"), total
+
+
+def resized(text, draws, work, extents=AWKWARD, **fixed):
+    """With other values for the text's sizes: as large as happens to stay within `work` operations."""
+    names = [name for name, value in lang.parse(text).sizes.items() if isinstance(value, int)]
+    sizes = {name: draws.choice(extents) for name in names if name not in fixed}
+    for _ in range(30):
+        try:
+            program = lang.parse(text, **sizes, **fixed)
+        except DefinitionError:  # such as the interior of a grid of one row
+            sizes = {name: size + 1 for name, size in sizes.items()}
+            continue
+        excess = max(analysis.workload(program).flops, *(tensor.size for tensor in program.tensors)) / work
+        if excess <= 1:
+            break
+        for _ in range(math.ceil(math.log(excess, 3))):
+            largest = max(sizes, key=sizes.get)
+            smaller = [extent for extent in AWKWARD if sizes[largest] / 4 <= extent < sizes[largest]]
+            sizes[largest] = draws.choice(smaller or [1])
+    return lang.to_notation(program)

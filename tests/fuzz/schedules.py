@@ -1,0 +1,206 @@
+"""Random schedules: points of the auto-scheduler's space, and primitives applied as a curious user might."""
+
+from nautilus.auto import Space
+from nautilus.errors import NautilusError
+from nautilus.lower import lower
+from nautilus.schedule import Schedule
+from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS
+
+_FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 8, 16, 32)
+
+
+def sampled(program, target, options, draws):
+    """Nothing filters these: whatever the space offers must lower."""
+    space = Space(program.outputs, target, options)
+    points = space.sample(6, draws.randrange(2**32))
+    assert points, "the space is empty"
+    return space.schedule(max(points, key=lambda point: "wgmma" in point.values()))
+
+
+def improvised(program, target, draws, moves, start=()):
+    """The steps `start`, then random moves of a few primitives each. A move that is refused is taken back."""
+    schedule = Schedule.from_json(program.outputs, start)
+    for _ in range(moves):
+        before = schedule.to_json()
+        try:
+            _Mover(schedule, draws).move()
+            lower(schedule, program.args, target)
+        except NautilusError:
+            schedule = Schedule.from_json(program.outputs, before)
+        except Exception as error:
+            error.add_note(schedule.to_python())
+            raise
+    return schedule
+
+
+def mutated(program, target, options, draws):
+    """An automatic schedule, with a step left out or a factor changed wherever it still lowers after that."""
+    steps = sampled(program, target, options, draws).to_json()
+    for _ in range(4 if steps else 0):
+        changed, position = list(steps), draws.randrange(len(steps))
+        step = changed.pop(position)
+        if "factor" in step.get("options", {}):
+            changed.insert(position, step | {"options": step["options"] | {"factor": draws.choice(_FACTORS)}})
+        try:
+            lower(Schedule.from_json(program.outputs, changed), program.args, target)
+        except NautilusError:
+            continue
+        except Exception as error:
+            error.add_note(Schedule.from_json(program.outputs, changed).to_python())
+            raise
+        steps = changed or steps
+    return improvised(program, target, draws, 3, steps)
+
+
+def state_of(schedule):
+    """Everything that a primitive may change."""
+
+    def fields(record):
+        return {
+            name: list(value) if isinstance(value, list) else value for name, value in vars(record).items()
+        }
+
+    stages = [[fields(x) for x in (stage, stage.tree, *stage.tree.loops)] for stage in schedule.stages]
+    return stages, list(schedule.trace), dict(schedule.names), dict(schedule.freedoms)
+
+
+class _Mover:
+    def __init__(self, schedule, draws):
+        self.schedule, self.draws = schedule, draws
+        self.stage = draws.choice([x for x in schedule.stages if not x.inlined or draws.random() < 0.2])
+
+    def move(self):
+        often = (self.distribute, self.distribute, self.split, self.cache_read, self.attach, self.reorder)
+        seldom = (
+            self.fuse, self.tile, self.bind, self.mark, self.cache_write, self.cache_operands, self.rfactor,
+            self.pad, self.store, self.pipeline, self.cooperate, self.simple, self.vectorize,
+        )  # fmt: skip
+        self.draws.choice(often * 2 + seldom)()
+
+    def call(self, owner, name, *arguments, **options):
+        before = state_of(self.schedule)
+        try:
+            return getattr(owner, name)(*arguments, **options)
+        except NautilusError:
+            assert state_of(self.schedule) == before, (
+                f"{name}{arguments} was refused, but changed the schedule"
+            )
+            raise
+
+    def pick(self, choices):
+        return self.draws.choice(list(choices) or ["nothing"])
+
+    def loop(self, stage=None):
+        return self.pick((stage or self.stage).leaf_iter_vars)
+
+    def factor(self):
+        return self.pick(_FACTORS)
+
+    def operand(self):
+        return self.pick(load.source for load in self.stage.formula.loads)
+
+    def split(self):
+        way = self.pick(["factor", "factor", "nparts"])
+        return self.call(self.stage, "split", self.loop(), **{way: self.factor()})
+
+    def tile(self):
+        self.call(self.stage, "tile", self.loop(), self.loop(), self.factor(), self.factor())
+
+    def fuse(self):
+        leaves = self.stage.leaf_iter_vars
+        first = self.draws.randrange(max(len(leaves) - 1, 1))
+        self.call(self.stage, "fuse", *leaves[first : first + self.pick([2, 2, 3])])
+
+    def reorder(self):
+        leaves = self.stage.leaf_iter_vars
+        self.call(self.stage, "reorder", *self.draws.sample(leaves, min(len(leaves), self.pick([2, 3, 9]))))
+
+    def bind(self):
+        self.call(self.stage, "bind", self.loop(), self.pick([*BLOCK_UNITS, *THREAD_UNITS, "vthread"]))
+
+    def distribute(self):
+        outer, inner = self.split()
+        used = [loop.unit for loop in self.stage.leaf_iter_vars]
+        threads, blocks = (
+            [unit for unit in units if unit not in used] for units in (THREAD_UNITS, BLOCK_UNITS)
+        )
+        if self.stage.host or outer.reduces or self.draws.random() < 0.2:
+            self.call(self.stage, "bind", self.pick([outer, inner]), self.pick(threads[:2]))
+        else:
+            self.call(self.stage, "bind", outer, self.pick(blocks))
+            self.call(self.stage, "bind", inner, self.pick(threads[:2]))
+
+    def mark(self):
+        self.call(self.stage, self.pick(["unroll", "vectorize"]), self.loop())
+
+    def vectorize(self):
+        last = self.pick(self.stage.leaf_iter_vars[-1:])
+        self.call(self.stage, "vectorize", self.call(self.stage, "split", last, self.pick([2, 4, 8]))[1])
+
+    def place(self, tensor):
+        """At a loop of one of its readers, or of a stage that the reader is computed in."""
+        hosts = self.schedule.readers(tensor)
+        for host in hosts:
+            hosts += [host.host[0]] if host.host else self.schedule.readers(host.tensor) * host.inlined
+        host = self.draws.choice([stage for stage in hosts if not stage.inlined] or [self.stage])
+        self.call(self.schedule[tensor], "compute_at", host, self.loop(host))
+
+    def attach(self):
+        if self.stage.tensor in self.schedule.outputs:
+            return self.cache_write()
+        if self.draws.random() < 0.5:
+            self.call(self.stage, "set_scope", self.pick(["shared", "local"]))
+        return self.place(self.stage.tensor)
+
+    def cache_read(self):
+        scope, access = self.pick(["shared", "shared", "local"]), self.pick([None, None, None, 0, 1])
+        self.place(self.call(self.schedule, "cache_read", self.operand(), scope, [self.stage], access))
+
+    def cache_write(self):
+        self.place(
+            self.call(self.schedule, "cache_write", self.stage, self.pick(["local", "local", "shared"]))
+        )
+
+    def cache_operands(self):
+        axes = [*(loop for loop in self.stage.axis if self.draws.random() < 0.6), *self.stage.reduce_axis]
+        for tile in self.call(
+            self.schedule, "cache_operands", self.stage, axes, self.pick(["shared", "local"])
+        ):
+            self.place(tile)
+
+    def rfactor(self):
+        loop = self.pick(loop for loop in self.stage.leaf_iter_vars if loop.reduces)
+        if self.draws.random() < 0.7:
+            loop = self.pick(self.call(self.stage, "split", loop, self.factor()))
+        self.call(self.schedule, "rfactor", self.stage, loop, self.pick([0, 0, -1, 1]))
+
+    def pad(self):
+        source = self.operand()
+        multiples = [self.factor() for _ in getattr(source, "shape", ())]
+        self.call(self.schedule, "pad", source, multiples, [self.stage], transpose=self.draws.random() < 0.3)
+
+    def store(self):
+        tile = self.draws.choice([x for x in self.schedule.stages if x.scope == "shared"] or [self.stage])
+        self.call(
+            tile, *self.pick([("transpose",), ("pad_rows", self.factor()), ("swizzle",), ("swizzle", 32)])
+        )
+
+    def pipeline(self):
+        hosts = [stage.host for stage in self.schedule.stages if stage.host and stage.scope == "shared"]
+        host, loop = self.draws.choice(hosts or [(self.stage, self.loop())])
+        self.call(host, "pipeline", loop, self.pick([2, 2, 3, 4]))
+
+    def cooperate(self):
+        first, threads = self.pick([None, self.loop()]), self.pick([None, None, 32, 64, 96, 7])
+        self.call(self.stage, "cooperate", first, threads, self.pick([None, None, 1, 2, 3, 4]))
+
+    def simple(self):
+        if self.draws.random() < 0.2:
+            self.call(self.schedule, "factor_out", self.stage)
+        else:
+            steps = [("compute_inline",)] * 4 + [
+                ("compute_root",),
+                ("min_blocks", 2),
+                ("persist", self.factor()),
+            ]
+            self.call(self.stage, *self.pick(steps))
