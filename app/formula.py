@@ -15,7 +15,7 @@ from nautilus.target import CUDA_NAMES, HIP_NAMES, by_name
 
 _MOST_CONTROLS = 16  # of each kind
 _LARGEST_INPUT = 2**53 - 1  # that a browser holds exactly
-_SUMMARY = """\
+SUMMARY = """\
 M, N = 64, 32                # constants
 X: float32[M, N]             # declared, never assigned: an input
 at: int32[M]
@@ -138,7 +138,7 @@ def target_and_options() -> None:
 
 
 def summary() -> None:
-    listing.listing(_SUMMARY, "python", key="summary", label="The notation in brief")
+    listing.listing(SUMMARY, "python", key="summary", label="The notation in brief")
 
 
 @st.dialog("Gallery", width="large")

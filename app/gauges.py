@@ -97,6 +97,6 @@ def await_compiler(design: Design) -> None:
         if compilation.done():
             st.rerun()
 
-    if not compilation.done():
-        with st.container(key=f"nt-poll-{id(design)}"):
+    with st.container():  # always there, so that nothing after it moves
+        if not compilation.done():
             poll()

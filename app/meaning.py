@@ -9,11 +9,18 @@ from app.crosslinks import root_of
 from app.widgets import Fact
 from app.work import Design
 from nautilus import algebra, analysis
-from nautilus.ir.tensor import Tensor
+from nautilus.ir.tensor import Program, Tensor
 from nautilus.schedule import Stage
 
 _MOST_FORMULAS = 24
 _LONGEST_LATEX = 20_000
+_GRAPH = """digraph {{
+graph [rankdir=LR bgcolor=transparent nodesep=0.2 ranksep=0.35 pad=0.05 fontname=Helvetica fontsize=10
+       style="rounded,dashed" color="{grey}" labeljust=l]
+node [shape=box style="rounded,filled" fontname=Helvetica fontsize=12 margin="0.12,0.07"]
+edge [color="{grey}" arrowsize=0.6]
+{body}
+}}"""
 
 
 def typeset(design: Design) -> None:
@@ -56,60 +63,48 @@ def workload(design: Design) -> None:
 
 
 def stage_graph(design: Design) -> None:
-    """The formula's tensors, and any other that is stored. A frame holds what one launch computes."""
-    schedule, program = design.schedule, design.program
-    stored = [schedule[launch.name] for launch in design.lowered.module.launches]
-    stages = [stage for stage in schedule.stages if stage in stored or stage.tensor in program.names]
-    names = program.names | schedule.names
-    numbers = {
-        tensor: number
-        for number, tensor in enumerate(dict.fromkeys([*program.inputs, *(x.tensor for x in stages)]))
-    }
+    """The formula's tensors. A frame holds a stored one, with those that are computed on the way to it."""
+    program, schedule = design.program, design.schedule
+    numbers = {tensor: number for number, tensor in enumerate(program.tensors)}
+    launches: dict[Tensor, list[str]] = {}
+    for number, launch in enumerate(design.lowered.module.launches, 1):
+        launches.setdefault(_served_by(schedule[launch.name], program), []).append(str(number))
 
-    def sources(stage: Stage) -> set[Tensor]:
-        """Through the copies that only the schedule has."""
-        found: set[Tensor] = set()
-        for source in {load.source for load in stage.formula.loads if isinstance(load.source, Tensor)}:
-            found |= {source} if source in numbers else sources(schedule[source])
-        return found
+    frames: dict[Tensor, set[Tensor]] = {}  # an inlined tensor is computed wherever it is read
+    nodes: dict[Tensor | None, list[str]] = {stored: [] for stored in (None, *launches)}
+    for tensor in reversed(program.tensors):
+        stage = schedule.producer(tensor)
+        if stage and not stage.inlined:
+            frames[tensor] = {_served_by(stage, program)}
+        for operand in tensor.operands:
+            frames.setdefault(operand, set()).update(frames.get(tensor, ()))
+        own = frames.get(tensor, set()) & launches.keys() if tensor.body else set()
+        scope = "global" if not tensor.body else stage.scope if stage and not stage.inlined else "inlined"
+        nodes[own.pop() if len(own) == 1 else None].append(
+            f"{numbers[tensor]} {_node(program, tensor, scope)}"
+        )
 
-    def node(tensor: Tensor, scope: str) -> str:
-        place = {"shared": "in shared memory", "local": "in registers", "inlined": "inlined"}.get(scope)
-        detail = place or f"{tensor.dtype} {words.shape(tensor.shape) if tensor.shape else 'scalar'}"
-        colour = theme.LEVELS.get(theme.LEVEL_OF_SCOPE.get(scope, ""), theme.MUTED)
-        label = f'<<b>{html.escape(names[tensor])}</b><br/><font point-size="10">{detail}</font>>'
-        return f'{numbers[tensor]} [label={label} color="{colour}" fillcolor="{colour}30"]'
-
-    lines = [node(tensor, "global") for tensor in program.inputs]
-    launches = {stage: _launches_of(stage) for stage in stages}
-    for number, root in enumerate(stored, 1):
-        members = (stage for stage in stages if launches[stage] == {root})
-        nodes = "\n".join(node(stage.tensor, _place(stage)) for stage in members)
-        lines.append(f'subgraph cluster_{number} {{ label="launch {number}"\n{nodes} }}')
-    lines += [node(x.tensor, _place(x)) for x in stages if not any(launches[x] == {root} for root in stored)]
-    edges = ((numbers[source], numbers[stage.tensor]) for stage in stages for source in sources(stage))
-    lines += [f"{start} -> {end}" for start, end in sorted(edges)]
+    lines = nodes[None][::-1]
+    for stored, listed in launches.items():
+        label = f"launch{'es' * (len(listed) > 1)} {', '.join(listed)}"
+        lines += [f'subgraph cluster_{numbers[stored]} {{ label="{label}"', *nodes[stored], "}"]
+    lines += [f"{numbers[source]} -> {numbers[tensor]}" for tensor in numbers for source in tensor.operands]
     with st.container(key="nt-stages"):
         st.graphviz_chart(_GRAPH.format(grey=theme.MUTED, body="\n".join(lines)))
 
 
-def _place(stage: Stage) -> str:
-    return "inlined" if stage.inlined else stage.scope
+def _served_by(stage: Stage, program: Program) -> Tensor:
+    """The formula's stored tensor that the stage's launch works toward, such as C for C_partial."""
+    root = root_of(stage)
+    readers = stage.schedule.readers(root.tensor)
+    if readers and (root.tensor not in program.names or root.inlined):
+        return _served_by(readers[0], program)
+    return root.tensor
 
 
-def _launches_of(stage: Stage) -> set[Stage]:
-    """An inlined stage is computed in the launch of each reader."""
-    readers = [stage]
-    for later in stage.schedule.stages:
-        if any(x.inlined and load.source is x.tensor for x in readers for load in later.formula.loads):
-            readers.append(later)
-    return {root_of(reader) for reader in readers if not reader.inlined}
-
-
-_GRAPH = """digraph {{
-graph [rankdir=LR bgcolor=transparent nodesep=0.2 ranksep=0.35 pad=0.05 fontname=Helvetica fontsize=10
-       style="rounded,dashed" color="{grey}" labeljust=l]
-node [shape=box style="rounded,filled" fontname=Helvetica fontsize=12 margin="0.12,0.07"]
-edge [color="{grey}" arrowsize=0.6]
-{body}
-}}"""
+def _node(program: Program, tensor: Tensor, scope: str) -> str:
+    place = {"shared": "in shared memory", "local": "in registers", "inlined": "inlined"}.get(scope)
+    detail = place or f"{tensor.dtype}<br/>{words.shape(tensor.shape) if tensor.shape else 'scalar'}"
+    colour = theme.LEVELS.get(theme.LEVEL_OF_SCOPE.get(scope, ""), theme.MUTED)
+    label = f'<<b>{html.escape(program.names[tensor])}</b><br/><font point-size="10">{detail}</font>>'
+    return f'[label={label} color="{colour}" fillcolor="{colour}30"]'

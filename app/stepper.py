@@ -70,7 +70,7 @@ def _panel(holding: Holding) -> Panel:
         Mark.CHOSEN: ("thread", 1.0),
     }
     now = f"now {holding.region.removeprefix(plane.name)}" if holding.region else "not used now"
-    caption = f"{words.shape(plane.shape)}, {now}"
+    caption = f"{words.shape(plane.shape)}, {now}" if plane.shape else "one value"
     if holding.from_data:
         caption += ", as the data says"
     ring = [

@@ -3,13 +3,14 @@
 import math
 from functools import lru_cache, partial
 
+import numpy as np
 import streamlit as st
 
 from app import widgets, words
-from app.cells import Panel, cells
+from app.cells import Panel, Tone, cells
 from app.work import Design
 from nautilus.analysis import pictures
-from nautilus.analysis.pictures import Mapping, Mark, Reading, Statement, Zoom
+from nautilus.analysis.pictures import Mapping, Mark, Picture, Reading, Statement, Zoom
 
 _PALE = 0.24
 
@@ -91,50 +92,36 @@ def _block_number(mapping: Mapping, view: Zoom) -> int:
 def _draw(design: Design, mapping: Mapping, height: int) -> None:
     kernel, view, warp_size = mapping.kernel, zoom_of(design, mapping), design.target.warp_size
     block, (warp, lane) = _block_number(mapping, view), divmod(view.owner.thread, warp_size)
-    part = "" if view.whole else "part of its "
+    warps = words.counted(-(-kernel.threads // warp_size), "warp")
+    lanes = words.counted(min(kernel.threads - warp * warp_size, warp_size), "lane")
 
     def panel(
-        level: str, title: str, count: str, picture: pictures.Picture, inner: tuple[str, str, int]
+        level: str, title: str, picture: Picture, noun: str, within: str, tones: dict[int, Tone]
     ) -> Panel:
-        noun, tone, number = inner
-        size = words.shape([side for side in picture.cells.shape if side > 1])
-        caption = count if level == "grid" else f"{part}{size}{count}"
-        return Panel(
-            title,
-            caption,
-            picture,
-            (level, _PALE),
-            {number: (tone, 1)},
-            noun,
-            None if level == "grid" else view.element,
-            level,
-        )
+        rows, columns = picture.cells.shape
+        size = f"{rows} × {columns}" if min(rows, columns) > 1 else words.counted(rows * columns, "element")
+        caption = f"{size}{'' if view.whole else ' of its share,'} {within}"
+        return Panel(title, caption, picture, (level, _PALE), tones, noun, view.element, level)
 
-    warps, lanes = -(-kernel.threads // warp_size), min(kernel.threads - warp * warp_size, warp_size)
     panels = [
         panel(
             "block",
             f"Block {block}" if view.grid else "A block",
-            f", in {words.counted(warps, 'warp')}",
             view.block,
-            ("warp", "warp", warp),
-        ),
-        panel(
             "warp",
-            f"Warp {warp}",
-            f", in {words.counted(lanes, 'lane')}",
-            view.warp,
-            ("lane", "thread", lane),
+            f"in {warps}",
+            {warp: ("warp", 1)},
         ),
-        panel(
-            "thread", f"Thread {view.owner.thread}", ", numbered in turn", view.thread, ("turn", "thread", -1)
-        ),
+        panel("warp", f"Warp {warp}", view.warp, "lane", f"in {lanes}", {lane: ("thread", 1)}),
+        panel("thread", f"Thread {view.owner.thread}", view.thread, "turn", "in turn", {}),
     ]
     if view.grid:
         blocks = math.prod(kernel.grid)
-        sampled = ", some drawn" if len(set(view.grid.cells.ravel().tolist())) < blocks else ""
-        count = f"{kernel.output.name} in {words.counted(blocks, 'block')}{sampled}"
-        panels.insert(0, panel("grid", "Grid", count, view.grid, ("block", "block", block)))
+        caption = f"{kernel.output.name} in {words.counted(blocks, 'block')}"
+        title = "Grid" if len(np.unique(view.grid.cells)) >= blocks else "Grid, sampled"
+        panels.insert(
+            0, Panel(title, caption, view.grid, ("grid", _PALE), {block: ("block", 1)}, "block", level="grid")
+        )
     cells(
         [[panel] for panel in panels],
         key="tile-map",
@@ -151,7 +138,7 @@ def _inputs(design: Design, mapping: Mapping, view: Zoom) -> None:
         if reading.from_data:
             amount = "the data says which"
         caption = (amount or "too many to count") if reading.region else "not read for this element"
-        tones = {Mark.BLOCK: ("block", 0.45), Mark.CHOSEN: ("thread", 1.0)}
+        tones: dict[int, Tone] = {Mark.BLOCK: ("block", 0.45), Mark.CHOSEN: ("thread", 1.0)}
         return Panel(
             reading.region or plane.name, caption, reading.picture, ("grid", 0.16), tones, level="grid"
         )

@@ -1,11 +1,14 @@
 """The views of a design that several pages show."""
 
+from collections.abc import Collection
+
 import streamlit as st
 
 from app import crosslinks, gauges, listing, widgets, words
 from app.work import Design
 from nautilus import analysis
 from nautilus.emulate import KernelFault
+from nautilus.ir.origin import Origin
 
 
 def launch_choice(design: Design) -> int | None:
@@ -54,15 +57,23 @@ def loop_nest(design: Design, height: int) -> None:
 
 def cuda(design: Design, height: int, fault: KernelFault | None = None) -> None:
     """It opens at the first function, past the helpers."""
-    source = design.source
-    suspects = {fault.origin, fault.other} if fault else set()
-    numbered = list(enumerate(zip(source.text.split("\n"), source.origins, strict=False), 1))
+    text = design.source.text
     listing.listing(
-        source.text,
+        text,
         key="cuda",
         label="CUDA",
         height=height,
         links=crosslinks.of_cuda(design),
-        faults=[n for n, (text, origin) in numbered if origin.stage and origin in suspects and text.strip()],
-        first_line=next((n - 1 for n, (text, _) in numbered if "__global__" in text), 1),
+        faults=cuda_lines(design, {fault.origin, fault.other}) if fault else (),
+        first_line=text.partition("__global__")[0].count("\n"),
     )
+
+
+def cuda_lines(design: Design, origins: Collection[Origin | None]) -> list[int]:
+    """The numbers of the lines with those origins, without constants, which may stand far ahead."""
+    lines = zip(design.source.text.split("\n"), design.source.origins, strict=False)
+    return [
+        number
+        for number, (text, origin) in enumerate(lines, 1)
+        if origin.stage and origin in origins and text.strip() and not text.startswith("  const int")
+    ]

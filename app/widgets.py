@@ -15,6 +15,7 @@ from nautilus.errors import NautilusError
 Tone = Literal["fault", "caution", "good", "plain"]
 
 _TERM = re.compile(r"\[\[(?P<shown>[^\]|]+)(?:\|(?P<term>[^\]]+))?\]\]")
+_EDITORS = {"formula": "Define", "schedule": "Schedule"}
 _LEVEL_OF_TERM = {
     "grid": "grid", "global memory": "grid", "block": "block", "shared memory": "block",
     "warp": "warp", "thread": "thread", "register": "thread",
@@ -30,30 +31,25 @@ class Fact:
 
 def header(title: str, purpose: str, *, subject: bool = True) -> None:
     """The top of a page. With `subject`, it says which work is on show, and whether that lags the editors."""
-    chips = ""
-    if subject:
-        design = state.design()
-        work = design.work
-        sizes = ", ".join(f"{name}={value}" for name, value in design.program.sizes.items())
-        kind = "automatic schedule" if work.schedule is None else "edited schedule"
-        parts = (work.title, sizes, design.target.title, kind if design.schedule.trace else "plain loop nest")
-        chips = "".join(
-            f'<span title="{html.escape(part)}">{html.escape(part)}</span>' for part in parts if part
+    with st.container():  # so that a message moves nothing below, which would lose the focus
+        st.html(
+            f'<div class="nt-header"><div><h1>{html.escape(title)}</h1><p>{explained(purpose)}</p></div>'
+            f'<div class="nt-chips">{_chips() if subject else ""}</div></div>'
         )
-    st.html(
-        f'<div class="nt-header"><div><h1>{html.escape(title)}</h1><p>{explained(purpose)}</p></div>'
-        f'<div class="nt-chips">{chips}</div></div>'
-    )
-    for notice in state.take_notices():
-        show_error(notice)
-    if subject and (refusal := state.refusal()):
-        editor = "Define" if refusal.part == "formula" else "Schedule"
-        if title != editor:
-            message(
-                f"The {refusal.part} on the {editor} page was refused, so another is shown.",
-                str(refusal.error),
-                "caution",
-            )
+        for notice in state.take_notices():
+            show_error(notice)
+        if subject and (refusal := state.refusal()) and title != (editor := _EDITORS[refusal.part]):
+            headline = f"The {refusal.part} on the {editor} page was refused, so another is shown."
+            message(headline, str(refusal.error), "caution")
+
+
+def _chips() -> str:
+    design = state.design()
+    work = design.work
+    sizes = ", ".join(f"{name}={value}" for name, value in design.program.sizes.items())
+    kind = "automatic schedule" if work.schedule is None else "edited schedule"
+    parts = (work.title, sizes, design.target.title, kind if design.schedule.trace else "plain loop nest")
+    return "".join(f'<span title="{part}">{part}</span>' for part in map(html.escape, parts) if part)
 
 
 def show_error(error: NautilusError, after: str = "") -> None:

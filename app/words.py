@@ -3,7 +3,7 @@
 import html
 import re
 
-_MARKDOWN_SIGNS = re.compile(r"([!-/:-@\[-`{-~])")
+_MARKDOWN_SIGNS = re.compile(r"((?![_](?<=[^\W_]_)[^\W_])[!-/:-@\[-`{-~])")  # but for the _ inside a word
 
 
 def markdown(text: object) -> str:

@@ -9,7 +9,8 @@ design = state.design()
 left, right = st.columns(2, gap="medium")
 with left:
     formula.toolbar()
-    formula.editor()
+    with st.container():
+        formula.editor()
     formula.sizes_and_types()
     formula.target_and_options()
     with st.expander("The notation in brief"):

@@ -11,18 +11,20 @@ with left:
     steps.toolbar()
     as_steps, as_knobs = st.tabs(["Steps", "Knobs"], key="schedule-tab", on_change="rerun")
     with as_steps:
-        steps.editor(height=380)
         if as_steps.open:
-            steps.refusal()
+            with st.container():
+                steps.editor(height=380)
+                steps.refusal()
             primitives.form()
     with as_knobs:
         if as_knobs.open:
             steps.knobs()
             steps.refusal()
 with right:
-    if (launch := views.launch_choice(design)) is not None:
-        views.resources(design, launch)
-        tile_map.overview(design, launch)
+    with st.container():
+        if (launch := views.launch_choice(design)) is not None:
+            views.resources(design, launch)
+            tile_map.overview(design, launch)
     with st.grid(2, min_column_width=400):
         with st.container():
             widgets.section("Loop nest", "Click a line or a step to mark its CUDA.")

@@ -2,11 +2,13 @@
 
 import streamlit as st
 
-from app import state, stepper, tile_map, views, widgets
+from app import memory, state, stepper, tile_map, traffic, views, widgets
 
 VIEWS = {
     "Who computes what": tile_map.explorer,
     "Step through": stepper.stepper,
+    "Sectors and banks": memory.accesses,
+    "Traffic": traffic.traffic,
 }
 
 widgets.header("See", "From the [[grid]] to a [[block]], a [[warp]] and one [[thread]].")

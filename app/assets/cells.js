@@ -14,9 +14,9 @@ function element(tag, className = "", text = "") {
 class Sheet {
   constructor(panel) {
     const [rows, columns] = panel.starts.map((starts) => starts.length);
-    const folds = panel.noun && panel.steps[0] * panel.steps[1] === 1 && columns > 48 && columns > 12 * rows;
+    const folds = panel.noun && panel.steps[0] * panel.steps[1] === 1 && columns > 12 * rows;
     this.panel = panel;
-    this.across = folds ? 2 ** Math.ceil(Math.log2(Math.max(16, Math.sqrt(rows * columns)))) : columns;
+    this.across = folds ? 2 ** Math.ceil(Math.log2(Math.max(8, Math.sqrt(rows * columns)))) : columns;
     this.linesPerRow = Math.ceil(columns / this.across);
     this.down = rows * this.linesPerRow;
   }
@@ -61,7 +61,7 @@ class Sheet {
     const high = down === 1 ? Math.max(Math.min(wide / aspect, LARGEST_CELL), 18) : Math.min(wide / aspect, down * LARGEST_CELL);
     if (this.panel.noun && across === this.across) wide = Math.max(wide, Math.min(across * 21, wide * 2, width)); // for the numbers
     const edges = (count, length, side) => {
-      const jumps = this.folded ? [] : starts[side].map((start, at) => at > 0 && start - starts[side][at - 1] > steps[side]);
+      const jumps = this.folded || steps[side] > 1 ? [] : starts[side].map((start, at) => at > 0 && start - starts[side][at - 1] > steps[side]);
       const total = jumps.filter(Boolean).length;
       const gap = total <= MOST_GAPS ? Math.min(GAP, length / 3 / total) : 0;
       const size = (length - gap * total) / count;
@@ -76,7 +76,7 @@ class Sheet {
     return [wide, high];
   }
 
-  // Rectangles of one number, with no gap inside.
+  // Rectangles of one number with no gap inside, each with its square on a chessboard of such rectangles.
   *areas() {
     const joined = (edges, at) => edges[at] && edges[at][0] - edges[at - 1][1] < 1.5;
     const done = new Uint8Array(this.down * this.across);
@@ -91,7 +91,7 @@ class Sheet {
         while (joined(this.ys, bottom) && span.every((at) => same(bottom, at))) bottom++;
         for (let y = line; y < bottom; y++) done.fill(1, y * this.across + x, y * this.across + right);
         const [left, top] = [this.xs[x][0], this.ys[line][0]];
-        yield [number, left, top, this.xs[right - 1][1] - left, this.ys[bottom - 1][1] - top];
+        yield [number, left, top, this.xs[right - 1][1] - left, this.ys[bottom - 1][1] - top, Math.floor(line / (bottom - line)) + Math.floor(x / (right - x))];
       }
     }
   }
@@ -129,11 +129,11 @@ function paint(canvas, sheet, room, mostHeight) {
   const areas = [...sheet.areas()];
   const digits = String(areas.reduce((most, [number]) => Math.max(most, number), 0)).length;
   const isSpecial = ([number]) => Number((panel.tones[number]?.[1] ?? 0) > 0.5);
-  for (const [number, x, y, wide, high] of areas.sort((a, b) => isSpecial(a) - isSpecial(b))) {
+  for (const [number, x, y, wide, high, square] of areas.sort((a, b) => isSpecial(a) - isSpecial(b))) {
     const [name, opacity] = panel.tones[number] ?? panel.tone;
     const seam = (length) => (panel.noun && length >= 4 ? 1 : 0);
     const strong = isSpecial([number]);
-    const striped = panel.noun && !strong && Math.min(wide, high) < 4 && number % 2;
+    const striped = panel.noun && !strong && Math.min(wide, high) < 4 && square % 2;
     const least = strong ? 2 : 0;
     Object.assign(pen, { fillStyle: colour(name), globalAlpha: striped ? opacity * 1.5 : opacity });
     pen.fillRect(x, y, Math.max(wide - seam(wide), least), Math.max(high - seam(high), least));

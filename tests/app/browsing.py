@@ -64,6 +64,17 @@ class Visitor:
         self.page.get_by_role("option", name=option).first.click()
         return self.settle()
 
+    def enter(self, label, value):
+        """In a text or number input."""
+        box = self.page.locator(f'input[aria-label="{label}"]')
+        box.fill(value)
+        box.press("Enter")
+        return self.settle()
+
+    def tab(self, label):
+        self.page.get_by_role("tab", name=label).click()
+        return self.settle()
+
     def download(self, label):
         with self.page.expect_download() as download:
             self.page.get_by_role("button", name=label).first.click()

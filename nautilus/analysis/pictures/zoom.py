@@ -15,7 +15,7 @@ from nautilus.ir.index import Index, Var
 
 _MOST_ELEMENTS = 1 << 16  # in a block's picture
 _MOST_ROWS = 256
-_MOST_GRID_CELLS, _MOST_GRID_SIDE = 4096, 256
+_MOST_GRID_CELLS, _MOST_GRID_SIDES = 4096, (64, 256)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def zoom(mapping: Mapping, element: Sequence[int], warp_size: int) -> Zoom:
         landing.elements,
         whole=all(len(part) == var.extent for var, part in ranges.items())
         and len(block.rows) == len(np.unique(places[0])),
-        grid=_grid(mapping) if mapping.spans_grid else None,
+        grid=_grid(mapping, centre) if mapping.spans_grid else None,
         block=block,
         warp=picture(precedence[in_warp[precedence]], threads % warp_size),
         thread=picture(np.flatnonzero(in_thread), order),
@@ -98,23 +98,23 @@ def _page(values: Integers, wanted: int, size: int) -> Integers:
     return values[start : start + size]
 
 
-def _grid(mapping: Mapping) -> Picture:
-    """A cell for each block's tile, or for every few where there are very many."""
-    plane, grid = mapping.plane, mapping.kernel.grid
-    first = plane.sides(mapping.reach.subscripts)
-    steps = [_tile_side(side.substitute(dict.fromkeys(mapping.kernel.blocks, 0))) for side in first]
-    while True:
-        counts = [-(-extent // step) for extent, step in zip(plane.extents, steps, strict=True)]
-        if counts[0] * counts[1] <= _MOST_GRID_CELLS and max(counts) <= _MOST_GRID_SIDE:
-            break
-        steps[counts.index(max(counts))] *= 2
+def _grid(mapping: Mapping, centre: Integers) -> Picture:
+    """A cell for each block's tile. Where there are very many, it is for every few, `centre`'s among them."""
+    plane, grid, first = mapping.plane, mapping.kernel.grid, dict.fromkeys(mapping.kernel.blocks, 0)
+    tile = np.array([_tile_side(side.substitute(first)) for side in plane.sides(mapping.reach.subscripts)])
+    steps = tile.copy()
+    while (counts := -(-np.array(plane.extents) // steps)).prod(dtype=float) > _MOST_GRID_CELLS or any(
+        counts > _MOST_GRID_SIDES
+    ):
+        steps[(counts / _MOST_GRID_SIDES).argmax()] *= 2
     rows, columns = (np.arange(count) * step for count, step in zip(counts, steps, strict=True))
+    rows[centre[0] // steps[0]], columns[centre[1] // steps[1]] = centre // tile * tile
     corners = np.stack([side.ravel() for side in np.meshgrid(rows, columns, indexing="ij")])
     found, values = mapping.reach.backward(plane.elements(corners))
     x, y, z = mapping.block_index(values)
     cells = np.full(corners.shape[1], NOBODY, np.int64)
     cells[found] = x + grid[0] * (y + grid[1] * z)
-    return Picture(plane, rows, columns, cells.reshape(counts), (steps[0], steps[1]))
+    return Picture(plane, rows, columns, cells.reshape(counts), (int(steps[0]), int(steps[1])))
 
 
 def _tile_side(side: Index) -> int:

@@ -1,0 +1,204 @@
+"""What the pages stand on, without a browser."""
+
+import ast
+import inspect
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from streamlit.testing.v1 import AppTest
+
+from app import crosslinks, exports, formula, links, primitives, state, widgets, words
+from app.work import Work, design_of
+from nautilus import lang, runtime
+from nautilus.errors import ArgumentError, NautilusError
+from nautilus.lang.editing import declared_types, with_sizes, with_types
+from tests.kernels import PRODUCT, TILED_PRODUCT
+
+ROOT = Path(__file__).resolve().parents[2]
+TILED = Work(PRODUCT, "h100", "product", schedule=TILED_PRODUCT)
+VIEWS = ["Who computes what", "Step through", "Sectors and banks", "Traffic"]
+
+
+def run_page(page, work, **session):
+    app = AppTest.from_file(ROOT / "app" / "main.py", default_timeout=120)
+    app.session_state["visit"] = state.Visit(state.Moment(work, work))
+    for key, value in session.items():
+        app.session_state[key] = value
+    app.run().switch_page(state.page_file(page)).run()
+    assert not app.exception, app.exception[0].stack_trace
+    assert "nt-message nt-fault" not in html_of(app)
+    return app
+
+
+def html_of(app):
+    return "".join(element.proto.body for element in app.get("html"))
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        TILED,
+        Work(
+            "# é, 矩阵 & ?=#\nn = 3",
+            "mi300x",
+            "a b&c",
+            (("n", 4), ("eps", 1e-5)),
+            True,
+            False,
+            ("tma", "split"),
+        ),
+        Work("", "t4", strict=True, schedule=""),
+        Work(PRODUCT, "a100", knobs=(("block_m", 64), ("order", "rows"), ("pad", True))),
+    ],
+)
+def test_a_link_holds_the_whole_work(work):
+    assert links.from_parameters(links.to_parameters(work), Work("other", "b200")) == work
+
+
+def test_a_link_of_the_first_release_opens():
+    address = {"target": "a100", "sizes": "M:8", "formula": "eNpztFJIy8lPLDE2ijaJ5XKKzoxVsFWIAlIAX90HaA"}
+    assert links.from_parameters(address, TILED) == Work(
+        "A: float32[4]\nB[i] = Z[i]", "a100", "product", (("M", 8),)
+    )
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        {"formula": links.to_parameters(TILED)["formula"][:-9]},
+        {"schedule": "not base64 é"},
+        {"sizes": "M:many"},
+        {"knobs": links.to_parameters(Work("[[1]]", "t4"))["formula"]},
+        {"formula": links.to_parameters(Work("#" * 2**22, "t4"))["formula"]},
+    ],
+)
+def test_a_damaged_link_is_refused(address):
+    with pytest.raises(ArgumentError, match="damaged"):
+        links.from_parameters(address, TILED)
+
+
+def test_sizes_and_types_are_written_into_the_text():
+    text = "\ufeff# größe\r\n  größe, N = 4, (2 *\r\n 3)  # keep\r\nA: half[größe, N]\r\n  B[i] += A[i, j]"
+    assert declared_types(text) == {"A": "float16"}
+    assert with_types(with_sizes(text, {"größe": 128, "N": 7}), {"A": "int8"}) == (
+        "# größe\ngröße, N = 128, (7)  # keep\nA: int8[größe, N]\n  B[i] += A[i, j]"
+    )
+
+
+@pytest.mark.parametrize(
+    ("steps", "line", "cause"),
+    [
+        (
+            '# all of it\ns["C"].fuse("i", "j")\ns["C"].bind("i_j", "threadIdx.x")\ns["C"].unroll("k")',
+            3,
+            "threads",
+        ),
+        ('s["C"].split("i", factor=2)\n\ns.cache_read("A", "shared", ["C"])', 3, "in no launch"),
+        ('s["C"].unroll("k")\ns["C"].split("z", factor=2)', 2, "no loop"),
+    ],
+)
+def test_a_refusal_names_the_line_of_the_step(steps, line, cause):
+    moment = state.judge(replace(TILED, schedule=steps), TILED)
+    assert (moment.accepted, moment.refusal.part, moment.refusal.error.line) == (TILED, "schedule", line)
+    assert cause in moment.refusal.error.cause
+
+
+def test_steps_wait_for_a_formula_that_they_fit():
+    other = state.judge(replace(TILED, text="X: float32[8]\nY[i] = X[i]"), TILED)
+    assert other.accepted.schedule is None and other.asked.schedule == TILED_PRODUCT
+    assert state.judge(replace(other.asked, text=PRODUCT), other.accepted) == state.Moment(TILED, TILED)
+
+
+def test_a_fault_of_the_compiler_is_a_refusal_too(monkeypatch):
+    monkeypatch.setattr("app.work.lower", lambda *_: 1 // 0)
+    with pytest.raises(NautilusError, match="fault of its own"):
+        design_of(replace(TILED, title="not yet cached"))
+
+
+def test_a_bound_loop_marks_the_lines_that_use_its_index():
+    design = design_of(TILED)
+    (picks,) = (
+        link.picks
+        for line, link in zip(design.nest, crosslinks.of_nest(design), strict=True)
+        if "i_block in" in line.text
+    )
+    lines = zip(design.source.text.split("\n"), crosslinks.of_cuda(design), strict=False)
+    marked = [text for text, link in lines if set(link.tags) & set(picks)]
+    assert any("blockIdx.y" in text for text in marked) and all("i_block" in text for text in marked)
+
+
+def test_the_script_builds_the_same_kernel(tmp_path):
+    comments = '# """ + print("ran") + """ \\N \\\n# {name} \x0c é "'
+    design = design_of(replace(TILED, text=PRODUCT + comments, title="it's\n{x}"))
+    (script := tmp_path / "script.py").write_text(exports.python_script(design), encoding="utf-8")
+    assert design.work.text in [
+        node.value for node in ast.walk(ast.parse(script.read_bytes())) if isinstance(node, ast.Constant)
+    ]
+    command = [sys.executable, "-c", f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == design.source.text + "\n"
+
+
+def test_users_text_is_escaped():
+    assert "<b>" not in widgets.explained("<b>[[warp]]") and "[[nothing]]" in widgets.explained("[[nothing]]")
+    assert words.markdown("__a__ $x$") == r"\_\_a\_\_ \$x\$"
+    assert words.plotly("<b>%{x}") == "&lt;b&gt;&#37;{x}"
+
+
+def test_every_primitive_has_a_form_that_makes_its_call():
+    app = run_page("schedule", TILED)
+    for name, (_, method) in primitives.all_primitives().items():
+        app.selectbox(key="primitive").select(name).run()
+        assert not app.exception and f".{name}(" in html_of(app) and inspect.getdoc(method)
+        keys = {element.key for element in app.main if getattr(element, "key", None)}
+        assert {f"primitive-{name}-{x}" for x in list(inspect.signature(method).parameters)[1:]} <= keys
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        pytest.param(Work(PRODUCT, "t4", sizes=(("M", 4096), ("N", 4096)), schedule=""), id="plain nest"),
+        pytest.param(Work("a: float32[()]\nb[()] = a[()] * 2", "h100"), id="scalars"),
+        pytest.param(Work(PRODUCT, "h100", sizes=(("M", 0),)), id="empty output"),
+        pytest.param(Work(PRODUCT, "h100", sizes=(("K", 0),)), id="empty sum"),
+        pytest.param(Work("X: float32[4000000]\ns[()] += X[i]\nY[i] = X[i] / s[()]", "h100"), id="launches"),
+        pytest.param(
+            Work("T: int8[50, 4]\nat: int32[9]\nY[i, j] = T[at[i], j]", "mi300x"), id="gather on AMD"
+        ),
+        pytest.param(Work("Y: int32[5, 1, 7]\nY[i, j, k] = i * k", "h100"), id="no input"),
+    ],
+)
+def test_every_view_draws(work):
+    for page in ("define", "schedule", "code"):
+        assert "<h1>" in html_of(run_page(page, work))
+    for view in VIEWS:
+        app = run_page("see", work, **{"see-tab": view})
+        assert ("Nothing is launched" in html_of(app)) == (not design_of(work).lowered.module.launches)
+
+
+def test_pages_work_with_no_cuda_compiler(monkeypatch):
+    monkeypatch.setattr(runtime.compiler, "_nvrtc", lambda: None)
+    work = replace(TILED, title="uncompiled")
+    design_of(work).compilation().exception()
+    assert "of 255, estimated" in html_of(run_page("schedule", work))
+    assert "NVRTC, is not installed" in html_of(run_page("code", work, level="PTX"))
+
+
+def test_check_points_at_the_fault(monkeypatch):
+    monkeypatch.setattr("nautilus.lower.threads.find_barriers", lambda *_: {})
+    app = run_page("code", replace(TILED, title="racing"))
+    next(button for button in app.button if button.label == "Check").click().run()
+    assert "A barrier belongs between the two" in html_of(app)
+    (cuda,) = (
+        data
+        for element in app.get("bidi_component")
+        if (data := json.loads(element.proto.json))["label"] == "CUDA"
+    )
+    assert any("A_shared" in cuda["text"].split("\n")[line - 1] for line in cuda["faults"])
+
+
+def test_the_notation_s_summary_is_a_program():
+    assert [output.name for output in lang.parse(formula.SUMMARY).outputs] == ["picked", "E", "mean"]
