@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import streamlit as st
 
-from app import diff, gauges, listing, recordings, state, theme, widgets, words
+from app import diff, gauges, levels, listing, memory, recordings, state, theme, widgets, words
 from app.bars import Bar, bars
 from app.gauges import Gauge
 from app.lessons import Experiment, Lesson, without_barrier
@@ -16,7 +16,7 @@ from app.reasons import reasons
 from app.work import Design, Work, design_of
 from nautilus import analysis, emulate
 from nautilus.analysis.accesses import AccessCount
-from nautilus.errors import DefinitionError, NautilusError, ScheduleError
+from nautilus.errors import DefinitionError, LimitError, NautilusError, ScheduleError
 
 _WASTEFUL = 1.2  # times the least that an access could cost
 
@@ -42,7 +42,13 @@ class Desk:
 @lru_cache(maxsize=128)
 def design_for(experiment: Experiment) -> Design:
     whole = design_of(
-        Work(experiment.notation, recordings.lesson_target().name, "lesson", schedule=experiment.schedule)
+        Work(
+            experiment.notation,
+            recordings.lesson_target().name,
+            "lesson",
+            experiment.sizes,
+            schedule=experiment.schedule,
+        )
     )
     if not experiment.without_barrier:
         return whole
@@ -115,8 +121,7 @@ def figures(desk: Desk) -> None:
         share = analysis.workload(design.program).floor_us(design.target) / time_us
         detail = f"recorded on {kernel.gpu}" if kernel else "[[estimated]]; this code has no recording"
         timing = Gauge("Time", words.duration(time_us), share, detail)
-    launches = design.estimate.launches
-    gauges.launch_resources(design, max(range(len(launches)), key=lambda at: launches[at].time_us), timing)
+    gauges.launch_resources(design, _longest_launch(design), timing)
 
 
 def editors(lesson: Lesson, desk: Desk, earlier: Experiment | None) -> None:
@@ -152,19 +157,16 @@ def views(lesson: Lesson, desk: Desk) -> None:
     if desk.refusal:
         widgets.show_error(desk.refusal, "The last schedule that worked is still on show.")
     _verdict(desk)
-    names = ["Schedule", "What changed", "Memory", "CUDA", "Loop nest"]
-    edit, change, memory, cuda, nest = st.tabs(names, key="lesson-tab", on_change="rerun")
+    tabs = ["Schedule", "What changed", "Memory", "CUDA", "Loop nest"]
+    edit, change, traffic, cuda, nest = st.tabs(tabs, key="lesson-tab", on_change="rerun")
     with edit:
         editors(lesson, desk, earlier)
     if change.open:
         with change:
-            _changes(
-                earlier,
-                desk.accepted,
-                "the lesson" if edited else lesson.builds_on.title if lesson.builds_on else "",
-            )
-    if memory.open:
-        with memory:
+            names = ("Original", "Edited") if edited else ((lesson.builds_on or lesson).title, lesson.title)
+            _changes(earlier, desk.accepted, names)
+    if traffic.open:
+        with traffic:
             _accesses(design)
     if cuda.open:
         with cuda:
@@ -197,7 +199,7 @@ def views(lesson: Lesson, desk: Desk) -> None:
             state.go("see")
 
 
-def _changes(earlier: Experiment | None, experiment: Experiment, earlier_name: str) -> None:
+def _changes(earlier: Experiment | None, experiment: Experiment, names: tuple[str, str]) -> None:
     if earlier is None:
         widgets.empty_state(
             "This is where it starts",
@@ -205,13 +207,13 @@ def _changes(earlier: Experiment | None, experiment: Experiment, earlier_name: s
         )
         return
     before, after = design_for(earlier), design_for(experiment)
-    widgets.note(f"On the left, {earlier_name}; on the right, this one.")
+    widgets.note(f"{names[0]} is on the left, and {names[1]} on the right.")
     texts = [f"{each.notation}\n{each.schedule}" for each in (earlier, experiment)]
     if texts[0] == texts[1]:
         texts = [before.source.text, after.source.text]
     diff.side_by_side(texts[0], texts[1], "Changes", height=260)
     if not experiment.without_barrier:
-        reasons(before, after, "the earlier one", "this one")
+        reasons(before, after, *names)
 
 
 def _accesses(design: Design) -> None:
@@ -223,6 +225,8 @@ def _accesses(design: Design) -> None:
     rows = dict.fromkeys(_access_row(x) for x in accesses if x.scope != "local" and x.requests)
     heading = "<tr><th>Access</th><th>Width a thread</th><th>Cost a warp</th><td></td></tr>"
     st.html(f'<table class="nt-table" aria-label="Accesses">{heading}{"".join(rows)}</table>')
+    if rows and st.button("Draw the sectors and banks", icon=":material/grid_on:", size="small"):
+        _draw_accesses(design)
 
 
 def _access_row(access: AccessCount) -> str:
@@ -242,33 +246,43 @@ def _verdict(desk: Desk) -> None:
     experiment = desk.accepted
     if desk.checked != experiment and not experiment.without_barrier:
         return
-    outcome = _check(experiment)
-    if isinstance(outcome, str):
-        widgets.message("The emulator found nothing wrong.", outcome, "good")
-        return
-    widgets.message(outcome.cause, outcome.remedy, "fault")
-    if isinstance(outcome, emulate.KernelFault):
-        source = design_for(experiment).source
-        lines = enumerate(zip(source.text.splitlines(), source.origins, strict=True), 1)
-        faults = [
-            number
-            for number, (line, origin) in lines
-            if origin in (outcome.origin, outcome.other) and f"{outcome.buffer}[" in line
-        ]
-        listing.listing(source.text, key="lesson-fault", label="The fault", height=290, faults=faults)
-
-
-@lru_cache(maxsize=64)
-def _check(experiment: Experiment) -> str | NautilusError:
+    small = experiment.shrunk()
     try:
-        coverage = experiment.check(recordings.lesson_target())
-    except NautilusError as error:
-        return error
-    sizes = ", ".join(f"{name}={size}" for name, size in experiment.shrunk().sizes)
-    blocks = f"{coverage.blocks_run:,} of {words.counted(coverage.blocks, 'block')}"
-    return (
-        f"It ran {blocks}{' at ' + sizes if sizes else ''}: no race, no stray access, and the right values."
-    )
+        outcome = levels.check_of(design_for(small))
+    except NautilusError as error:  # a formula need not make sense at other sizes
+        widgets.message(f"Not checked. {error.cause}", "Make the sizes small yourself.", "caution")
+        return
+    if isinstance(outcome, str):
+        sizes = ", ".join(f"{name}={size}" for name, size in small.sizes)
+        widgets.message(f"The emulator found no fault{sizes and ' at '}{sizes}.", outcome, "good")
+        return
+    widgets.message(outcome.cause, outcome.remedy, "caution" if isinstance(outcome, LimitError) else "fault")
+    if isinstance(outcome, emulate.KernelFault):
+        _point_at(outcome, design_for(experiment))
+
+
+def _point_at(fault: emulate.KernelFault, design: Design) -> None:
+    source = design.source
+    lines = enumerate(zip(source.text.splitlines(), source.origins, strict=True), 1)
+    faults = [
+        number
+        for number, (line, origin) in lines
+        if origin in (fault.origin, fault.other) and f"{fault.buffer}[" in line
+    ]
+    listing.listing(source.text, key="lesson-fault", label="The fault", height=290, faults=faults)
+    if kernel := _recording(design):
+        luck = "it happened to give the right values, which the next run may not."
+        widgets.message(f"When it was recorded on the {kernel.gpu},", kernel.wrong or luck)
+
+
+@st.dialog("What one warp touches", width="large")
+def _draw_accesses(design: Design) -> None:
+    memory.accesses(design, _longest_launch(design))
+
+
+def _longest_launch(design: Design) -> int:
+    launches = design.estimate.launches
+    return max(range(len(launches)), key=lambda position: launches[position].time_us)
 
 
 def _same(one: Experiment, other: Experiment) -> bool:

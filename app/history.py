@@ -90,6 +90,14 @@ class History:
         timing = library_timing(self.run)
         return timing.result() if timing and timing.done() and not timing.exception() else None
 
+    def settled(self) -> History:
+        """Without a long live run's last few trials, so that its plots need not be drawn at every poll."""
+        count = len(self.trials)
+        if self.run.active:
+            count = max(count - count % 2 ** max(count.bit_length() - 7, 0), self.run.best_trial or 0)
+        columns = Columns(*(column[:count] for column in vars(self.columns).values()))
+        return replace(self, trials=self.trials[:count], columns=columns)
+
     def trial(self, number: int) -> Trial:
         if not 1 <= number <= len(self.trials):
             raise ArgumentError(f"{self.title} has no trial {number}.")

@@ -8,11 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from nautilus import emulate, lang
+from nautilus import lang
 from nautilus.errors import ArgumentError
-from nautilus.ir import dtypes
 from nautilus.ir.tensor import Program
 from nautilus.ir.thread import Barrier, Block, Module, map_blocks, statements
 from nautilus.lower import lower
@@ -47,23 +44,6 @@ class Experiment:
         large = {name: size for name, size in sizes if isinstance(size, int) and size > 2 * _CHECKED_SIZE}
         small = {name: _CHECKED_SIZE + size % (_CHECKED_SIZE // 2) for name, size in large.items()}
         return replace(self, sizes=tuple(small.items()))
-
-    def check(self, target: Target) -> emulate.Coverage:
-        """Runs the shrunk kernel's outermost blocks in the emulator. Raises CheckError if they misbehave."""
-        small = self.shrunk()
-        program = small.program()
-        inputs = emulate.sample_inputs(program)
-        outputs = [
-            np.full(output.shape, emulate.poison(output.dtype), dtypes.to_numpy(output.dtype))
-            for output in program.outputs
-        ]
-        coverage = emulate.run(small.module(target), [*inputs, *outputs], blocks="edges")
-        for output, computed, expected in zip(
-            outputs, coverage.computed, emulate.expect(program, inputs), strict=True
-        ):
-            places = expected.places
-            expected.verify(np.where(computed.ravel()[places], output.ravel()[places], expected.values))
-        return coverage
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def verdict(design: Design) -> KernelFault | None:
     if st.session_state.get("checked") != design.work:
         return None
     with st.spinner("Running the kernel on the CPU, thread by thread…"):
-        result = _check(design)
+        result = check_of(design)
     if isinstance(result, str):
         widgets.message("The emulator found no fault.", result, "good")
     elif isinstance(result, LimitError):
@@ -98,7 +98,7 @@ def _machine_code(design: Design, level: str) -> str:
 
 
 @lru_cache(maxsize=32)
-def _check(design: Design) -> str | CheckError | LimitError:
+def check_of(design: Design) -> str | CheckError | LimitError:
     module = design.lowered.module
     if (size := sum(buffer.nbytes for buffer in module.args) + module.workspace_bytes) > _MOST_CHECKED_BYTES:
         cause = (

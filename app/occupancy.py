@@ -64,7 +64,7 @@ def occupancy_curves(blocks: dict[str, Block], usual_target: Target) -> None:
         held = words.counted(occupancy.blocks_per_sm, "such block")
         widgets.note(
             f"An [[SM|multiprocessor]] holds {held}: {occupancy.fraction:.0%} [[occupancy]], "
-            f"limited by its {_LIMITS[occupancy.limiter]}. Each curve varies one figure and keeps the other two."
+            f"limited by its {_LIMITS[occupancy.limiter]}. Each curve varies one of the three figures."
         )
     else:
         widgets.message(

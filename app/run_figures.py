@@ -20,12 +20,12 @@ Rows = NDArray[np.intp]
 
 STRATEGY_NAMES = {"bayesian": "Bayesian", "annealing": "Annealing", "random": "Random"}
 _MOST_POINTS = 600  # beyond this, points that would be drawn over one another are drawn once
-_CELLS = 48
+_CELLS = 32
 _DASHES = ("dash", "dot", "dashdot")
 
 
 @dataclass(frozen=True)
-class Resource:
+class _Resource:
     title: str
     values: Floats
     limit: float
@@ -34,10 +34,13 @@ class Resource:
 
 def progress(history: History, rivals: Sequence[History]) -> Figure:
     numbers, speeds, unit = history.columns.number, history.speeds, history.speed.unit
-    failed = np.flatnonzero(np.isnan(speeds))
+    worked, failed = np.flatnonzero(np.isfinite(speeds)), np.flatnonzero(np.isnan(speeds))
+    if history.run.active:  # so that a browser keeps up
+        along = 3 * numbers / max(history.run.plan.trials, len(numbers))
+        worked = _visible(along, speeds / (np.nan_to_num(speeds).max(initial=0) or 1))
+        failed = _visible(along, np.where(np.isnan(speeds), 0, np.nan))
     traces = [
-        _trials(history, numbers, speeds, np.flatnonzero(np.isfinite(speeds)), theme.MUTED)
-        | {"name": "Trial"},
+        _trials(history, numbers, speeds, worked, theme.MUTED) | {"name": "Trial"},
         _best_so_far(history, theme.ACCENT, "solid")
         | {"name": _strategy(history) if rivals else "Best so far"},
         *(
@@ -69,23 +72,24 @@ def progress(history: History, rivals: Sequence[History]) -> Figure:
     return _figure(traces, _axis("Trial", range=[0, last * 1.015 + 0.5]), _speed_axis(history))
 
 
-def resources(history: History) -> list[Resource]:
+def _resources(history: History) -> list[_Resource]:
     columns, target = history.columns, history.target
     return [
-        Resource("Threads a block", columns.threads, target.max_threads_per_block, theme.THREAD),
-        Resource("Registers a thread", columns.registers, target.max_registers_per_thread, theme.REGISTERS),
-        Resource(
+        _Resource("Threads a block", columns.threads, target.max_threads_per_block, theme.THREAD),
+        _Resource("Registers a thread", columns.registers, target.max_registers_per_thread, theme.REGISTERS),
+        _Resource(
             "Shared memory (KiB)",
             columns.shared_bytes / 1024,
             target.max_shared_per_block / 1024,
             theme.SHARED,
         ),
-        Resource("Occupancy (%)", columns.occupancy * 100, 100, theme.WARP),
+        _Resource("Occupancy (%)", columns.occupancy * 100, 100, theme.WARP),
     ]
 
 
-def speed_against(history: History, resources: Sequence[Resource]) -> Figure:
+def speed_against_resources(history: History) -> Figure:
     """Side by side, on one axis of speed. A dotted line marks each limit."""
+    resources = _resources(history)
     traces: list[Trace] = []
     layout: dict[str, Any] = {"yaxis": _speed_axis(history), "shapes": [], "annotations": []}
     speeds, width = np.nan_to_num(history.speeds), 1 / len(resources)

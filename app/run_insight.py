@@ -31,6 +31,7 @@ from nautilus.tuning.records import Choice
 _ROOFLINE_TRIALS = 6
 _LEAST_FOR_BELIEF = 8
 _MOST_ROWS = 12
+_DRAWING = threading.Lock()  # visitors share figures, and drawing one sets its layout
 _REFIT_GROWTH = 1.2  # a live run's belief is fitted again when its trials have grown by this factor
 
 
@@ -41,7 +42,8 @@ def trial_chart(history: History, figure: Figure, key: str, height: int) -> None
                 open_trial(history, int(data["0"] if isinstance(data, dict) else data[0]))
 
     # A callback hears of a click even where new trials have replaced the chart before the page runs.
-    theme.chart(figure, key=key, height=height, on_select=reporting(clicked), selection_mode="points")
+    with _DRAWING:
+        theme.chart(figure, key=key, height=height, on_select=reporting(clicked), selection_mode="points")
 
 
 def open_trial(history: History, number: int) -> None:
@@ -220,7 +222,7 @@ def limits(history: History) -> None:
 
 def _rank_correlation(first: Floats, second: Floats) -> float:
     """Spearman's. Equal values share the mean of their ranks."""
-    ranks = [sum(np.sort(x).searchsorted(x, side) for side in ("left", "right")) for x in (first, second)]
+    ranks = [np.sort(x).searchsorted(x) + np.sort(x).searchsorted(x, "right") for x in (first, second)]
     with np.errstate(invalid="ignore"):
         return float(np.corrcoef(ranks)[0, 1])
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 import streamlit as st
+from plotly.graph_objects import Figure
 
 from app import history as histories
 from app import run_controls, run_figures, run_insight, state, widgets, words
@@ -31,7 +34,7 @@ def run_view(name: str) -> None:
         run_controls.run_heading(history)
         _summary(history)
         if history.trials or history.run.refusals:
-            _tabs(history)
+            _tabs(history.settled())
         elif history.run.active:
             waiting = (
                 "Waiting for its turn" if history.run.status == "queued" else "Building the first candidates"
@@ -98,14 +101,35 @@ def _tabs(history: History) -> None:
                 view(history)
 
 
+@dataclass(frozen=True)
+class _Plotted:
+    """Equal where the plots would be, so that all who watch a run share them."""
+
+    identity: Hashable
+    history: History = field(compare=False)
+    rivals: list[History] = field(compare=False)
+
+
 def _progress(history: History) -> None:
-    widgets.section("Every trial", "Click one, in any plot, to open its [[schedule]] in the editor.")
-    trial_chart(history, run_figures.progress(history, histories.rivals(history)), "progress", 235)
-    guessed = any(trial.registers_estimated for trial in history.trials[:1])
-    registers = (
-        "[[Registers]] are estimated, as there was no CUDA compiler."
-        if guessed
-        else "[[Registers]] are the CUDA compiler's figures."
+    rivals = [rival.settled() for rival in histories.rivals(history)]
+    marks = [
+        (x.name, x.run.created, x.run.active, x.run.best_trial, len(x.trials)) for x in (history, *rivals)
+    ]
+    trials, resources = _figures(
+        _Plotted((*marks, history.run.plan.trials, history.library_us), history, rivals)
     )
-    widgets.section("What each takes from the GPU", f"For its largest [[launch]]. {registers}")
-    trial_chart(history, run_figures.speed_against(history, run_figures.resources(history)), "resources", 180)
+    widgets.section("Every trial", "Click one, in any plot, to open its [[schedule]] in the editor.")
+    trial_chart(history, trials, "progress", 235)
+    guessed = any(trial.registers_estimated for trial in history.trials)
+    origin = "estimated, as there was no CUDA compiler" if guessed else "the CUDA compiler's figures"
+    widgets.section(
+        "What each takes from the GPU", f"For its largest [[launch]]. [[Registers]] are {origin}."
+    )
+    trial_chart(history, resources, "resources", 180)
+
+
+@lru_cache(maxsize=16)
+def _figures(plotted: _Plotted) -> tuple[Figure, Figure]:
+    return run_figures.progress(plotted.history, plotted.rivals), run_figures.speed_against_resources(
+        plotted.history
+    )

@@ -20,7 +20,7 @@ def test_an_edit_is_followed_checked_and_kept_from_other_visitors(visit):
     expect(page.locator(".nt-facts")).to_contain_text("this code has no recording")
     expect(page.locator(".nt-facts dd").nth(1)).to_have_text("16")
     visitor.press("Check in the emulator")
-    expect(page.get_by_text("The emulator found nothing wrong.")).to_be_visible()
+    expect(page.get_by_text("The emulator found no fault at M=256")).to_be_visible()
 
     visitor.type("Schedule", schedule.replace("factor=32", "factor=64"))
     expect(page.get_by_role("alert")).to_contain_text("threads")

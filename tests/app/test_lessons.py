@@ -28,12 +28,13 @@ def source(experiment):
 
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_every_experiment_is_right_unless_it_lacks_a_barrier(experiment):
+    small = experiment.shrunk()
     if experiment.without_barrier:
         with pytest.raises(emulate.KernelFault) as caught:
-            experiment.check(H100)
+            emulate.check(small.program(), small.module(H100))
         assert caught.value.kind == {1: "write after read", 2: "read after write"}[experiment.without_barrier]
     else:
-        assert experiment.check(H100).blocks_run > 1
+        assert "elements agree" in emulate.check(small.program(), small.module(H100))
 
 
 def test_no_variant_is_the_same_code_as_its_lesson():

@@ -107,7 +107,7 @@ def test_a_click_on_a_trial_opens_it_in_the_editor(visit, store):
     point.click(force=True)
     visitor.page.get_by_role("heading", name="Schedule", exact=True, level=1).wait_for()
     steps = tuning.replay(run.problem, store.trace(run.id, 3)).to_python()
-    expect(visitor.settle().page.get_by_role("textbox").filter(visible=True).first).to_have_value(steps)
+    expect(visitor.settle().editor("Schedule steps")).to_have_value(steps)
 
 
 def test_a_time_is_not_shown_for_code_that_has_changed(visit, store):
