@@ -17,12 +17,17 @@ from nautilus.codegen.syntax import Code
 from nautilus.ir import thread
 from nautilus.ir.expr import loads
 from nautilus.ir.index import Index, Var
+from nautilus.ir.instructions import GroupMultiply
 from nautilus.ir.thread import Buffer, Statement
 
 
 def is_scalar(buffer: Buffer) -> bool:
     """Whether the buffer is printed as a plain variable."""
     return buffer.scope == "local" and buffer.size == 1
+
+
+def unrolled_in(statement: Statement) -> set[Var]:
+    return {x.var for x in thread.statements((statement,)) if isinstance(x, thread.For) and x.unroll}
 
 
 class Addresses:
@@ -40,8 +45,7 @@ class Addresses:
     def declare_pointers(self, statement: Statement, read_only: tuple[Buffer, ...]) -> Iterator[str]:
         """The declarations to put before a statement, for the accesses in it and under it."""
         inside = list(thread.statements((statement,)))
-        unrolled = {loop.var for loop in inside if isinstance(loop, thread.For) and loop.unroll}
-        constants = self._indices.constants | unrolled
+        constants = self._indices.constants | unrolled_in(statement)
         groups: dict[tuple[Buffer, Index], set[Index]] = {}
         for buffer, offset in (access for each in inside for access in _accesses(each)):
             if buffer.scope != "local" and not offset.children:  # one that reads data may be guarded
@@ -70,6 +74,8 @@ def _varying_part(offset: Index, constants: set[Var]) -> Index:
 
 
 def _accesses(statement: Statement) -> Iterator[tuple[Buffer, Index]]:
+    if isinstance(statement, GroupMultiply):  # it takes descriptors, not pointers
+        return
     for load in loads(*thread.expressions_of(statement)):
         if isinstance(load.source, Buffer):
             yield load.source, load.indices[0]

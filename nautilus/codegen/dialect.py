@@ -65,7 +65,7 @@ _HIP_STRICT = ("#pragma clang fp contract(off)",)
 class Dialect:
     calls: Calls
     helper_files: tuple[str, ...]  # in text/; a later file's helper replaces an earlier one of its name
-    launch_bounds: str
+    bounds_blocks: bool  # whether __launch_bounds__ takes the number of blocks that an SM should hold
     compile_command: str
     language: str  # as the compiler's -x names it, and the usual suffix of a file
     misaligned_error: str
@@ -104,7 +104,7 @@ def dialect_of(target: Target, strict: bool = False) -> Dialect:
         return Dialect(
             _COMMON | _HIP,
             ("common.cuh", "hip.cuh"),
-            launch_bounds="__launch_bounds__({threads})",  # a second number would count wavefronts there
+            bounds_blocks=False,  # a second number would count wavefronts there
             compile_command=f"hipcc -O3 -std=c++17 --offload-arch={target.architecture}",
             language="hip",
             misaligned_error="hipErrorInvalidValue",
@@ -115,7 +115,7 @@ def dialect_of(target: Target, strict: bool = False) -> Dialect:
     return Dialect(
         _COMMON | _CUDA | (_AMPERE if ampere else {}) | (_CUDA_STRICT if strict else {}),
         ("common.cuh", "sm_75.cuh", *["sm_80.cuh"] * ampere, *["sm_90.cuh"] * (target.arch == 90)),
-        launch_bounds="__launch_bounds__({threads}, {min_blocks})",
+        bounds_blocks=True,
         compile_command=f"nvcc -O3 -std=c++17 -arch={virtual} -code={target.architecture},{virtual}",
         language="cu",
         misaligned_error="cudaErrorMisalignedAddress",

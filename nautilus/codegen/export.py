@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from nautilus.codegen.dialect import TYPES, Dialect, sections
+from nautilus.codegen.leeway import Leeway
 from nautilus.codegen.module import dialect_for, global_names, join_helpers, print_module
 from nautilus.codegen.names import Names, ascii_name, comment
 from nautilus.codegen.reference import ReferencePrinter, kept_tensors, value_type, work_of
@@ -36,7 +37,7 @@ def print_file(
     dialect, name = dialect_for(module, target), ascii_name(name)
     source = print_module(module, name, target)
     launcher = "\n".join(_launcher(module, name, source.symbols, target, dialect))
-    self_test = "\n".join(_self_test(program, name, target, dialect))
+    self_test = "\n".join(_self_test(program, module, name, target, dialect))
 
     in_source, in_launcher = dialect.helpers_for(source.text), dialect.helpers_for(source.text + launcher)
     for_launcher = {name: text for name, text in in_launcher.items() if name not in in_source}
@@ -129,7 +130,8 @@ def _launch(launch: Launch, symbol: str, names: Names, module: Module, api: str)
         return f"static_cast<{'const ' * (buffer in launch.reads)}{TYPES[buffer.dtype]}*>({names[buffer]})"
 
     statements, check = [], f"if (status != {api}Success) return status;"
-    if api == "cuda" and launch.shared_bytes > DEFAULT_SHARED_LIMIT:
+    # This call also gives the thread the context that encoding a tensor map needs.
+    if api == "cuda" and (launch.shared_bytes > DEFAULT_SHARED_LIMIT or launch.tensor_maps):
         attribute = f"cudaFuncAttributeMaxDynamicSharedMemorySize, {launch.shared_bytes}"
         statements += [f"status = cudaFuncSetAttribute({symbol}, {attribute});", check]
     arguments = list(map(argument, (*launch.reads, *launch.writes)))
@@ -150,7 +152,7 @@ def _outside_type(buffer: Buffer) -> str:
     return "void" if buffer.dtype in ("float16", "bfloat16") else TYPES[buffer.dtype]
 
 
-def _self_test(program: Program, name: str, target: Target, dialect: Dialect) -> list[str]:
+def _self_test(program: Program, module: Module, name: str, target: Target, dialect: Dialect) -> list[str]:
     parts, kept = sections("self_test.cuh"), kept_tensors(program)
     budget = int(target.peak_flops("float64")) // FLOPS_AN_INTERVAL_OPERATION  # about a second's work
     main = ["self_test::Test test;"]
@@ -177,7 +179,7 @@ def _self_test(program: Program, name: str, target: Target, dialect: Dialect) ->
         "",
         "// The expression as plain loops. A place is a row-major position in a tensor.",
         "struct Reference : Arithmetic {",
-        *ReferencePrinter(program, dialect).members(),
+        *ReferencePrinter(program, dialect, Leeway(module)).members(),
         "};",
         "",
         parts["harness"].replace("cuda", target.platform),

@@ -39,6 +39,10 @@ class ExpressionPrinter:
                 return self.addresses.element(buffer, offset)
             case Op("cast", (operand,)):
                 return convert(self.code(operand), operand.dtype, x.dtype)
+            case Op("where", (condition, Op("cast", (wide,)), Const(value))) if _is_rounded(wide, x):
+                # Choosing before rounding lets two neighbours be rounded by one instruction.
+                chosen = conditional(self.code(condition), self.code(wide), literal(value, wide.dtype))
+                return convert(chosen, wide.dtype, x.dtype)
             case Op("where", operands):
                 return conditional(*map(self.code, operands))
             case Op():
@@ -104,6 +108,10 @@ def convert(code: Code, source: str, target: str) -> Code:
         wide_type = dtypes.arithmetic_type(target)
         return convert(call(f"saturate_cast<{TYPES[wide_type]}>", code), wide_type, target)
     return call(TYPES[target], code)
+
+
+def _is_rounded(wide: Expr, narrow: Expr) -> bool:
+    return wide.dtype == "float32" and narrow.dtype in _HALVES
 
 
 def _is_defined_in_c(x: Op) -> bool:

@@ -32,7 +32,7 @@ class IndexPrinter:
         self._wide: dict[Var, bool] = {}
         self.constants: set[Var] = set()  # once the loops are unrolled
         self._naturals: set[Var] = set()  # which the compiler knows are never negative
-        self.warps: dict[Atom | None, Var] = {}  # for a thread's number, a variable that is its 32nd part
+        self.warps: dict[Var, Var] = {}  # for a thread's number, a variable that is its 32nd part
 
     def declare(
         self, var: Var, wish: str, *, constant: bool = False, natural: bool = False, past: int = 0
@@ -90,8 +90,10 @@ class IndexPrinter:
     def _atom(self, atom: Atom) -> tuple[Code, bool]:
         needs_wide = not fits_int32(atom.lo, atom.hi)
         match atom:
-            case Quotient(operand, divisor) if operand.atom in self.warps and divisor % WARP == 0:
-                warp = Code(self._names[self.warps[operand.atom]])
+            case Quotient(Index(atom=Var() as thread), divisor) if (
+                thread in self.warps and divisor % WARP == 0
+            ):
+                warp = Code(self._names[self.warps[thread]])
                 return warp if divisor == WARP else infix(warp, "/", number(str(divisor // WARP))), False
             case Var():
                 return Code(self._names[atom]), self._wide[atom]

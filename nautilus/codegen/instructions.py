@@ -1,13 +1,16 @@
 """Prints the statements for tensor cores and the copy engine, as calls of their wrappers."""
 
+from collections.abc import Hashable, Iterator
+
+from nautilus.codegen.addresses import unrolled_in
 from nautilus.codegen.expressions import ExpressionPrinter
 from nautilus.codegen.syntax import Code, call, infix, number, prefix
 from nautilus.codegen.wrappers import wrapper_for
 from nautilus.ir import dtypes
 from nautilus.ir import instructions as ops
 from nautilus.ir.expr import TRUE, Load
-from nautilus.ir.index import Index
-from nautilus.ir.thread import Buffer, Instruction, TensorMap
+from nautilus.ir.index import Index, Var, index
+from nautilus.ir.thread import Buffer, Instruction, Statement, TensorMap, statements
 
 _DESCRIPTOR_UNIT = 16  # bytes
 
@@ -15,6 +18,19 @@ _DESCRIPTOR_UNIT = 16  # bytes
 class InstructionPrinter:
     def __init__(self, expressions: ExpressionPrinter) -> None:
         self._expressions = expressions
+
+    def declare_descriptors(self, statement: Statement) -> Iterator[str]:
+        """The declarations to put before a statement, for the multiplications under it."""
+        names, constants = (
+            self._expressions.names,
+            self._expressions.indices.constants | unrolled_in(statement),
+        )
+        for step in (x for x in statements((statement,)) if isinstance(x, ops.GroupMultiply)):
+            for start, layout in (step.a, step.a_layout), (step.b, step.b_layout):
+                base = _split(start, constants)[0]
+                if layout and all(var in names for var in base.vars) and self._key(base, layout) not in names:
+                    name = names.declare(self._key(base, layout), f"{names[base.source]}_matrix")
+                    yield f"const uint64 {name} = {self._describe(base, layout)};"
 
     def calls(self, step: Instruction) -> list[Code]:
         if wrapper := wrapper_for(step):
@@ -73,14 +89,26 @@ class InstructionPrinter:
         return [call("pin", Code(self._expressions.names[buffer])) for buffer in registers]
 
     def _descriptor(self, start: Load, layout: ops.MatrixLayout) -> Code:
-        """One descriptor serves all unrolled steps, each of which adds a constant to it."""
-        (offset,), indices = start.indices, self._expressions.indices
-        unit = _DESCRIPTOR_UNIT // dtypes.size_of(start.dtype)
-        base = offset.part(lambda atom: not atom.vars <= indices.constants)
-        if (offset - base).alignment % unit:
-            base = offset
+        base, steps = _split(start, self._expressions.indices.constants)
+        if (key := self._key(base, layout)) in self._expressions.names:
+            code = Code(self._expressions.names[key])
+        else:
+            code = self._describe(base, layout)
+        return code if steps is index(0) else infix(code, "+", self._expressions.code(steps))
+
+    def _describe(self, start: Load, layout: ops.MatrixLayout) -> Code:
         function = f"matrix_descriptor<{layout.swizzle}, {layout.leading_bytes}, {layout.stride_bytes}>"
-        descriptor = call(function, self._address(Load(start.source, (base,))))
-        return (
-            descriptor if base is offset else infix(descriptor, "+", indices.value((offset - base) // unit))
-        )
+        return call(function, self._address(start))
+
+    def _key(self, base: Load, layout: ops.MatrixLayout) -> Hashable:
+        """A variable that is declared again gets a new name, and so a new descriptor."""
+        return base, layout, frozenset(self._expressions.names[var] for var in base.vars)
+
+
+def _split(start: Load, constants: set[Var]) -> tuple[Load, Index]:
+    """A place that all unrolled steps share, and what each adds to its descriptor."""
+    (offset,), unit = start.indices, _DESCRIPTOR_UNIT // dtypes.size_of(start.dtype)
+    base = offset.part(lambda atom: not atom.vars <= constants)
+    if (offset - base).alignment % unit:
+        return start, index(0)
+    return Load(start.source, (base,)), (offset - base) // unit

@@ -8,6 +8,7 @@ from functools import cache
 
 from nautilus.codegen.dialect import TYPES, Dialect, identifiers
 from nautilus.codegen.expressions import ExpressionPrinter, convert, literal
+from nautilus.codegen.leeway import Leeway
 from nautilus.codegen.names import Names
 from nautilus.codegen.syntax import Code, call, prefix, wrap
 from nautilus.ir import dtypes
@@ -69,10 +70,10 @@ def work_of(tensor: Tensor, kept: list[Tensor]) -> int:
 class ReferencePrinter(ExpressionPrinter):
     """Prints the members of the struct Reference. A tensor's number is its place in `program.tensors`."""
 
-    def __init__(self, program: Program, dialect: Dialect) -> None:
+    def __init__(self, program: Program, dialect: Dialect, leeway: Leeway) -> None:
         operators = identifiers(" ".join(_OPERATORS.values())) - {"x", "T"}
         super().__init__(dialect, Names({*dialect.words, *operators, *_MEMBERS.split()}))
-        self._program, self._kept = program, kept_tensors(program)
+        self._program, self._kept, self._leeway = program, kept_tensors(program), leeway
         self._sizes: dict[Expr, int] = {}
         self._lines: list[str] = []
 
@@ -176,7 +177,7 @@ class ReferencePrinter(ExpressionPrinter):
         counters = [self.indices.declare(axis, axis.name, past=1) for axis in reduction.axes]
         if reduction.kind == "sum" and dtype in dtypes.FLOATS:
             start, step = f"Sum {result};", f"include({result}, {term_name});"
-            answer = f"total_of<{TYPES[dtypes.arithmetic_type(dtype)]}>({result})"
+            answer = f"total_of<{TYPES[dtypes.arithmetic_type(dtype)]}>({result}, {self._leeway.roundoffs(reduction)})"
         elif combiner := COMBINERS.get(reduction.kind):
             start = f"{value_type(dtype)} {result} = {self.code(identity(combiner, dtype))};"
             step, answer = f"{result} = {self.code(op(combiner, best, term))};", result

@@ -12,14 +12,17 @@ from nautilus.codegen.instructions import InstructionPrinter
 from nautilus.codegen.names import Names, comment
 from nautilus.codegen.syntax import INDENT, WIDTH, Code, call, conditional, infix, prefix, wrap
 from nautilus.ir import dtypes, thread
-from nautilus.ir.expr import TRUE, Load, Op, const, loads, op
+from nautilus.ir.expr import TRUE, Load, Op, const, equal, loads, op
 from nautilus.ir.index import Index, Var, index
-from nautilus.ir.instructions import GroupMultiply
+from nautilus.ir.instructions import BulkLoad, BulkStore, BulkWait, GroupMultiply
 from nautilus.ir.origin import Origin
 from nautilus.ir.thread import Block, Buffer, Launch, Statement
 
 SHARED_MEMORY = "shared_memory"
 _UPDATES = {"add": "+=", "sub": "-=", "mul": "*=", "div": "/="}
+_BULK = BulkLoad | BulkStore | BulkWait
+_UNIFORM = thread.Roles | GroupMultiply | _BULK
+_LARGE_TILE_BYTES = 256
 _UNROLL = {True: "#pragma unroll", False: "#pragma unroll 1"}
 
 
@@ -76,8 +79,8 @@ class LaunchPrinter:
         shared = f", {launch.shared_bytes:,} bytes of shared memory" if launch.shared else ""
         grid, block = _describe_extents(launch.grid), _describe_extents(launch.block)
         self._write(comment(f"{launch.name}: a grid of {grid}, blocks of {block}{shared}."))
-        bounds = self._dialect.launch_bounds.format(threads=launch.threads, min_blocks=launch.min_blocks)
-        self._write(f'extern "C" __global__ void {bounds}')
+        blocks = f", {launch.min_blocks}" if self._dialect.bounds_blocks and _states_blocks(launch) else ""
+        self._write(f'extern "C" __global__ void __launch_bounds__({launch.threads}{blocks})')
         parameters = [
             f"{qualifier}{TYPES[buffer.dtype]}* __restrict__ {self._names[buffer]}"
             for qualifier, buffers in (("const ", launch.reads), ("", launch.writes))
@@ -111,10 +114,10 @@ class LaunchPrinter:
         self._write(f"__builtin_assume({self._names[var]} < {var.extent}u);")
 
     def _warp_index(self) -> None:
-        """Roles and wgmma need values that the compiler knows to be the same in all lanes."""
+        """Roles, wgmma and the copy engine need values that the compiler knows all lanes to share."""
         launch, steps = self._launch, list(thread.statements(self._launch.body))
-        first = launch.thread_index[0]
-        if first.extent == launch.threads and any(isinstance(x, thread.Roles | GroupMultiply) for x in steps):
+        first, needed = launch.thread_index[0], any(isinstance(step, _UNIFORM) for step in steps)
+        if needed and first.extent == launch.threads and launch.threads % WARP == 0:
             warp = Var("warp", launch.threads // WARP)
             self._hardware_index(warp, warp.name, "warp_index()")
             lets = (x for x in steps if isinstance(x, thread.Let) and x.value is index(first))
@@ -126,7 +129,8 @@ class LaunchPrinter:
         for statement in _comments_first(block):
             self._origin = statement.origin
             if not thread.blocks_of(statement) or (isinstance(statement, thread.For) and statement.unroll):
-                for declaration in self._addresses.declare_pointers(statement, self._launch.reads):
+                pointers = self._addresses.declare_pointers(statement, self._launch.reads)
+                for declaration in (*pointers, *self._instructions.declare_descriptors(statement)):
                     self._write(declaration)
             self._statement(statement)
         self._origin = outer
@@ -240,7 +244,7 @@ class LaunchPrinter:
         self._write("}")
 
     def _if(self, branch: thread.If, opening: str) -> None:
-        self._write(f"{opening} ({self._expressions.code(branch.condition)}) {{")
+        self._write(f"{opening} ({self._one_lane(branch) or self._expressions.code(branch.condition)}) {{")
         self._nested(branch.body)
         match branch.otherwise:
             case (thread.If() as following,):
@@ -251,6 +255,18 @@ class LaunchPrinter:
                 self._write("} else {")
                 self._nested(branch.otherwise)
         self._write("}")
+
+    def _one_lane(self, branch: thread.If) -> Code | None:
+        """Picks the thread that drives the copy engine. Under a plain test, each copy becomes a loop."""
+        inside, warps = list(thread.statements(branch.body)), self._indices.warps
+        used = {var for step in inside for part in thread.expressions_of(step) for var in part.vars}
+        if not any(isinstance(step, _BULK) for step in inside) or not used.isdisjoint(warps):
+            return None
+        for var, warp in warps.items():
+            for number in range(warp.extent):
+                if branch.condition is equal(var, number * WARP):
+                    return infix(Code(f"{self._names[warp]} == {number}"), "&&", call("elect_one"))
+        return None
 
     def _roles(self, roles: tuple[thread.Role, ...]) -> None:
         warp, end = self._names[self._indices.warps[self._launch.thread_index[0]]], 0
@@ -279,6 +295,16 @@ class LaunchPrinter:
             else:
                 self._write(comment(remark))
         self._write(code)
+
+
+def _states_blocks(launch: Launch) -> bool:
+    """Told of one block an SM, the compiler spends registers freely. That suits only a large register tile.
+
+    A kernel that waits on memory needs its occupancy instead. Roles trade registers only under such a bound.
+    """
+    steps = list(thread.statements(launch.body))
+    has_tile = any(isinstance(x, thread.Declare) and x.buffer.nbytes >= _LARGE_TILE_BYTES for x in steps)
+    return launch.min_blocks > 1 or has_tile or any(isinstance(x, thread.Roles) for x in steps)
 
 
 def _comments_first(block: Block) -> list[Statement]:

@@ -81,7 +81,7 @@ def wrap(code: str, depth: int) -> list[str]:
 def _gaps(code: str) -> dict[int, tuple[int, int]]:
     """The spaces at which a line may break, each with its depth in brackets and its operator's binding."""
     gaps, depth = {}, 0
-    for token in re.finditer(r'"[^"]*"|//.*|[][()]| (?=(\S*))', code):
+    for token in re.finditer(r'"[^"]*"|//.*|\w<[\d, ]+>|[][()]| (?=(\S*))', code):
         if token[0] != " ":
             depth += (token[0] in "([") - (token[0] in ")]")
         elif code[token.start() - 1] in ",;" and token[1] and not token[1].startswith("//"):

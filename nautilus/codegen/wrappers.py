@@ -1,5 +1,6 @@
 """Writes a small function for each instruction whose PTX depends on a shape or a type."""
 
+import itertools
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -46,10 +47,11 @@ class _Assembly:
     def __init__(self) -> None:
         self._written: list[str] = []
         self._read: list[str] = []
+        self._numbers = itertools.count()
 
     def operand(self, constraint: str, value: str) -> str:
         (self._written if constraint[0] in "=+" else self._read).append(f'"{constraint}"({value})')
-        return f"%{len(self._written) + len(self._read) - 1}"
+        return f"%{next(self._numbers)}"
 
     def vector(self, constraint: str, values: Sequence[str]) -> str:
         return "{" + ", ".join(self.operand(constraint, value) for value in values) + "}"
@@ -57,11 +59,16 @@ class _Assembly:
     def array(self, constraint: str, array: str, count: int) -> str:
         return self.vector(constraint, [f"{array}[{place}]" for place in range(count)])
 
+    def many_sums(self, count: int) -> str:
+        self._written += [f"FOUR_SUMS({first})" for first in range(0, count, 4)]
+        return "{" + ", ".join(f"%{next(self._numbers)}" for _ in range(count)) + "}"
+
     def wrapper(self, remark: str, name: str, parameters: str, ptx: str, touches_memory: bool) -> Wrapper:
         *pieces, last = textwrap.wrap(ptx, _PTX_WIDTH, break_long_words=False)
         lines = [f'"{piece} "' for piece in pieces] + [f'"{last}"']
-        for operands in self._written, self._read, *[['"memory"']] * touches_memory:
-            lines += textwrap.wrap(f": {', '.join(operands)}", _PTX_WIDTH, subsequent_indent=INDENT)
+        groups = self._written, self._read, *[['"memory"']] * touches_memory
+        operands = " ".join(f": {', '.join(group)}".strip() for group in groups)
+        lines += textwrap.wrap(operands, _PTX_WIDTH, subsequent_indent=INDENT)
         body = [f"{INDENT}asm volatile(", *(2 * INDENT + line for line in lines)]
         head = wrap(f"__device__ __forceinline__ void {name}({parameters}) {{", 0)
         return Wrapper(name, "\n".join([f"// {remark}", *head, *body]) + ");\n}")
@@ -74,7 +81,7 @@ def _matrices(move: ops.LoadMatrices | ops.StoreMatrices) -> Wrapper:
     opcode, operands = ("ldmatrix", f"{words}, {address}") if loads else ("stmatrix", f"{address}, {words}")
     squares = "1 square" if move.count == 1 else f"{move.count} squares"
     return asm.wrapper(
-        f"The warp {'loads' if loads else 'stores'} {squares} of 8 rows of 16 bytes. Each lane names one row.",
+        f"The warp {'loads' if loads else 'stores'} {squares} of 8 rows of 16 bytes. A lane names one row.",
         f"{opcode}_x{move.count}{'_transposed' * move.transposed}",
         "void* registers, const void* row" if loads else "void* row, void* registers",
         f"{opcode}.sync.aligned.m8n8.x{move.count}{'.trans' * move.transposed}.shared.b16 {operands};",
@@ -101,7 +108,7 @@ def _warp_multiply(dtype: str) -> Wrapper:
 def _group_multiply(product: ops.GroupMultiply) -> Wrapper:
     dtype, a_layout = product.b.dtype, product.a_layout
     asm, kind, depth = _Assembly(), _PTX_TYPES[dtype], DEPTH_BYTES // dtypes.size_of(dtype)
-    sums = asm.array("+f", "sums", product.n // 2)
+    sums = asm.many_sums(product.n // 2)
     a = asm.operand("l", "a") if a_layout else asm.array("r", "as_words(a)", 4)
     b, keep = asm.operand("l", "b"), asm.operand("r", "int(keep)")
     layouts = [layout for layout in (a_layout, product.b_layout) if layout]
@@ -133,7 +140,7 @@ def _bulk_load(rank: int) -> Wrapper:
     parameters, box = _box(asm, rank)
     signal = asm.operand("r", "shared_address(signal)")
     return asm.wrapper(
-        "The copy engine fetches the box with this corner, with zeros outside the tensor, and tells the signal.",
+        "The copy engine fetches the box at this corner, with zeros outside the tensor, then signals.",
         f"bulk_load_{rank}d",
         f"void* to, {parameters}, int64* signal",
         f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -147,7 +154,7 @@ def _bulk_store(rank: int) -> Wrapper:
     parameters, box = _box(asm, rank)
     source = asm.operand("r", "shared_address(from)")
     return asm.wrapper(
-        "The copy engine writes the box with this corner, leaving out what is outside the tensor.",
+        "The copy engine writes the box at this corner, leaving out what is outside the tensor.",
         f"bulk_store_{rank}d",
         f"{parameters}, const void* from",
         f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group {box}, [{source}]; "

@@ -1,6 +1,6 @@
 """Compiles with NVRTC, and launches and times with CuPy. Neither is imported until it is needed."""
 
-from nautilus.runtime.compiler import Compiled, Resources, compile_source, has_compiler
+from nautilus.runtime.compiler import Compiled, Resources, compile_source, compiler_version, has_compiler
 from nautilus.runtime.device import DeviceArray, gpu_name
 from nautilus.runtime.executable import Executable, Plan, host_for, plan
 from nautilus.runtime.timing import Timing, time_us
@@ -13,6 +13,7 @@ __all__ = [
     "Resources",
     "Timing",
     "compile_source",
+    "compiler_version",
     "gpu_name",
     "has_compiler",
     "host_for",

@@ -14,8 +14,8 @@ from nautilus.errors import CompileError
 from nautilus.target import Target
 
 INSTALL_WHEELS = (
-    "Install the extra that suits the driver: pip install 'nautilus-compiler[cuda13]' "
-    "for driver 580 or newer, else 'nautilus-compiler[cuda12]'. Neither exists for macOS."
+    "Install Nautilus with the extra that suits the driver, as in pip install '.[cuda13]' in the checkout: "
+    "cuda13 for driver 580 or newer, else cuda12. Neither exists for macOS."
 )
 # With its cache on, NVRTC leaves out the report of ptxas. Older releases have neither cache nor switch.
 _FIRST_WITH_CACHE = (12, 9)
@@ -60,14 +60,21 @@ def has_compiler() -> bool:
     return _nvrtc() is not None
 
 
+def compiler_version() -> tuple[int, int] | None:
+    """Of the NVRTC that really loads, which need not be the wheel's."""
+    if (nvrtc := _nvrtc()) is None:
+        return None
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
+
+
 def compile_source(text: str, target: Target) -> Compiled:
     if target.platform != "cuda":
         raise CompileError(f"Nautilus does not compile for {target.name}.", "Export it, and use hipcc.")
-    nvrtc = _nvrtc()
-    if nvrtc is None:
+    nvrtc, version = _nvrtc(), compiler_version()
+    if version is None:
         raise CompileError("The CUDA compiler, NVRTC, is not installed.", INSTALL_WHEELS)
     options = [f"--gpu-architecture={target.architecture}", "--std=c++17", "--ptxas-options=-v"]
-    version = tuple(nvrtc.nvrtcVersion()[1:])
     if version >= _FIRST_WITH_CACHE:
         options.append("--no-cache")
 

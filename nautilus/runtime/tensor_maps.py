@@ -13,7 +13,7 @@ _NOT_INTERLEAVED, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
 
 class MapParameter:
-    """A launch's parameter. CUDA copies it when the launch is queued or captured, so it can then be reused."""
+    """A launch's parameter. CUDA copies it as the launch is queued or captured, so it can be reused."""
 
     def __init__(self, fields: MapFields) -> None:
         self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
@@ -44,7 +44,7 @@ class MapParameter:
         )
         if status:
             raise DeviceError(
-                f"The driver refused a tensor map for a tensor of shape {fields.shape[::-1]} (error {status}).",
+                f"The driver refused a tensor map for the shape {fields.shape[::-1]} (error {status}).",
                 'Options(disable=["tma"]) gives schedules that need none.',
             )
         return self._bytes.raw

@@ -108,7 +108,10 @@ void ptx(std::string_view text, unsigned short& bits, double x) {
   const double unit = ldexp(1, std::max(ilogb(x), -126) - 7);
   bits = bits_as<unsigned>(float(std::isnormal(x) ? rint(x / unit) * unit : x)) >> 16;
 }
-void ptx(std::string_view, float& x, unsigned short bits) { x = bits_as<_Float16>(bits); }
+void ptx(std::string_view text, float& x, unsigned short bits) {
+  x = text.substr(0, 3) == "mov" ? bits_as<float>(unsigned(bits) << 16) : float(bits_as<_Float16>(bits));
+}
+void ptx(std::string_view text, float& result, float x) { result = text.substr(0, 3) == "ex2" ? exp2f(x) : 1 / x; }
 void ptx(std::string_view text, float& result, float a, float b) {
   result = a != a || b != b ? NAN : text.substr(0, 3) == "max" ? fmaxf(a, b) : fminf(a, b);
 }

@@ -25,12 +25,17 @@ __device__ __forceinline__ unsigned short bfloat16_bits(float x) {
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+//: bfloat16_value
+__device__ __forceinline__ float bfloat16_value(unsigned short bits) {
+  return __uint_as_float(unsigned(bits) << 16);
+}
+
 //: bfloat16
 struct bfloat16 {
   unsigned short bits;
   bfloat16() = default;
   __device__ explicit bfloat16(float x) : bits(bfloat16_bits(x)) {}
-  __device__ explicit operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+  __device__ explicit operator float() const { return bfloat16_value(bits); }
 };
 
 //: max_nan

@@ -119,9 +119,10 @@ struct Arithmetic {
   }
   // Allowing all n roundings their worst would hide a dropped tile. They mostly cancel, and so grow as the
   // root of n. They add up where terms repeat, and once the sum has outgrown its terms.
-  template <typename T> __device__ Real total_of(const Sum& sum) {
+  // `further` roundings stand for what tensor cores and narrowed factors add.
+  template <typename T> __device__ Real total_of(const Sum& sum, double further) {
     const double n = sum.count, likely = 256 + 4 * sqrt(n) + sqrt(sum.repeats * n) + n * n * roundoff<T>;
-    return rounded<T>(span(sum.lo, sum.hi), 0, (fmin(n, likely) + 4) * sum.magnitudes);
+    return rounded<T>(span(sum.lo, sum.hi), 0, (fmin(n, likely) + 4 + further) * sum.magnitudes);
   }
 };
 

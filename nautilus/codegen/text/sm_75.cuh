@@ -13,6 +13,14 @@ struct float16 {
   }
 };
 
+//: bfloat16_value
+// One instruction for either half of a register. Written as a shift, the upper half takes three.
+__device__ __forceinline__ float bfloat16_value(unsigned short bits) {
+  float x;
+  asm("mov.b32 %0, {0, %1};" : "=f"(x) : "h"(bits));
+  return x;
+}
+
 //: fast_exp2
 // The hardware's approximation. A result below 2^-126 becomes 0.
 __device__ __forceinline__ float fast_exp2(float x) {

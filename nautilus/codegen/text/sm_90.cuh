@@ -4,6 +4,15 @@
 // The shuffle shows the compiler that all lanes agree, so it can keep what follows in uniform registers.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 
+//: elect_one
+// True in one lane of the warp, always the same. Unlike a test of threadIdx, the compiler knows that it is one.
+__device__ __forceinline__ bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }"
+               : "=r"(elected));
+  return elected;
+}
+
 //: sync_role
 // A barrier among the threads of one role.
 template <int barrier, int threads> __device__ __forceinline__ void sync_role() {
@@ -28,8 +37,11 @@ template <int swizzle_bytes, int leading_bytes, int stride_bytes>
 __device__ __forceinline__ uint64 matrix_descriptor(const void* start) {
   constexpr uint64 mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : 3;
   constexpr uint64 layout = mode << 62 | uint64(stride_bytes / 16) << 32 | leading_bytes / 16 << 16;
-  return layout | shared_address(start) / 16 % 16384;
+  return layout | shared_address(start) % (1 << 18) / 16;
 }
+
+//: FOUR_SUMS
+#define FOUR_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 
 //: pin
 // No instruction: it keeps the compiler from moving accesses to registers that wgmma uses in the background.
@@ -65,7 +77,7 @@ __device__ __forceinline__ void proxy_fence() { asm volatile("fence.proxy.async.
 // A signal is an mbarrier. Each of its phases ends after so many arrivals.
 __device__ __forceinline__ void signal_init(int64* signal, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(shared_address(signal)), "r"(arrivals));
-  asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
 }
 
 //: signal_expect
