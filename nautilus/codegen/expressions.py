@@ -9,6 +9,7 @@ from nautilus.codegen.dialect import TYPES, Dialect
 from nautilus.codegen.indices import IndexPrinter, integer
 from nautilus.codegen.names import Names
 from nautilus.codegen.syntax import Code, call, conditional, infix, number, prefix
+from nautilus.codegen.uniformity import ELECTED
 from nautilus.ir import dtypes
 from nautilus.ir.expr import COMPARISONS, LOGICAL, SYMBOLS, Const, Load, Named, Op, cast, constant_value
 from nautilus.ir.index import Index
@@ -34,7 +35,7 @@ class ExpressionPrinter:
             case Const(value):
                 return literal(value, x.dtype)
             case Named():
-                return Code(self.names[x])
+                return call("elect_one") if x is ELECTED else Code(self.names[x])
             case Load(Buffer() as buffer, (offset,)):
                 return self.addresses.element(buffer, offset)
             case Op("cast", (operand,)):

@@ -9,10 +9,9 @@ from collections.abc import Callable
 
 from nautilus.codegen.names import Names
 from nautilus.codegen.syntax import Code, call, infix, number, prefix
+from nautilus.codegen.uniformity import WARP
 from nautilus.ir.index import INT32_MAX, Atom, Computed, Index, Quotient, Remainder, Var, Xor
 from nautilus.ir.node import Expr
-
-WARP = 32
 
 
 def fits_int32(lo: int, hi: int) -> bool:

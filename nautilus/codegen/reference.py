@@ -177,7 +177,8 @@ class ReferencePrinter(ExpressionPrinter):
         counters = [self.indices.declare(axis, axis.name, past=1) for axis in reduction.axes]
         if reduction.kind == "sum" and dtype in dtypes.FLOATS:
             start, step = f"Sum {result};", f"include({result}, {term_name});"
-            answer = f"total_of<{TYPES[dtypes.arithmetic_type(dtype)]}>({result}, {self._leeway.roundoffs(reduction)})"
+            further = self._leeway.roundoffs(reduction)
+            answer = f"total_of<{TYPES[dtypes.arithmetic_type(dtype)]}>({result}, {further})"
         elif combiner := COMBINERS.get(reduction.kind):
             start = f"{value_type(dtype)} {result} = {self.code(identity(combiner, dtype))};"
             step, answer = f"{result} = {self.code(op(combiner, best, term))};", result

@@ -7,21 +7,18 @@ from typing import NamedTuple
 from nautilus.codegen.addresses import is_scalar
 from nautilus.codegen.dialect import BIT_VECTORS, TYPES, VECTORS, Dialect
 from nautilus.codegen.expressions import ExpressionPrinter
-from nautilus.codegen.indices import WARP
 from nautilus.codegen.instructions import InstructionPrinter
 from nautilus.codegen.names import Names, comment
 from nautilus.codegen.syntax import INDENT, WIDTH, Code, call, conditional, infix, prefix, wrap
+from nautilus.codegen.uniformity import WARP, thread_numbers, with_elections
 from nautilus.ir import dtypes, thread
-from nautilus.ir.expr import TRUE, Load, Op, const, equal, loads, op
+from nautilus.ir.expr import TRUE, Load, Op, const, loads, op
 from nautilus.ir.index import Index, Var, index
-from nautilus.ir.instructions import BulkLoad, BulkStore, BulkWait, GroupMultiply
 from nautilus.ir.origin import Origin
 from nautilus.ir.thread import Block, Buffer, Launch, Statement
 
 SHARED_MEMORY = "shared_memory"
 _UPDATES = {"add": "+=", "sub": "-=", "mul": "*=", "div": "/="}
-_BULK = BulkLoad | BulkStore | BulkWait
-_UNIFORM = thread.Roles | GroupMultiply | _BULK
 _LARGE_TILE_BYTES = 256
 _UNROLL = {True: "#pragma unroll", False: "#pragma unroll 1"}
 
@@ -39,6 +36,7 @@ class LaunchPrinter:
     """`names` already holds the global buffers, so that they are named alike in every launch."""
 
     def __init__(self, launch: Launch, dialect: Dialect, names: Names, strict: bool) -> None:
+        launch = with_elections(launch)
         self._launch, self._dialect, self._names = launch, dialect, names
         self._expressions = ExpressionPrinter(dialect, names, strict)
         self._indices, self._addresses = self._expressions.indices, self._expressions.addresses
@@ -114,15 +112,10 @@ class LaunchPrinter:
         self._write(f"__builtin_assume({self._names[var]} < {var.extent}u);")
 
     def _warp_index(self) -> None:
-        """Roles, wgmma and the copy engine need values that the compiler knows all lanes to share."""
-        launch, steps = self._launch, list(thread.statements(self._launch.body))
-        first, needed = launch.thread_index[0], any(isinstance(step, _UNIFORM) for step in steps)
-        if needed and first.extent == launch.threads and launch.threads % WARP == 0:
-            warp = Var("warp", launch.threads // WARP)
+        if numbers := thread_numbers(self._launch):
+            warp = Var("warp", self._launch.threads // WARP)
             self._hardware_index(warp, warp.name, "warp_index()")
-            lets = (x for x in steps if isinstance(x, thread.Let) and x.value is index(first))
-            aliases = (let.name for let in lets if isinstance(let.name, Var))
-            self._indices.warps = dict.fromkeys((first, *aliases), warp)
+            self._indices.warps = dict.fromkeys(numbers, warp)
 
     def _statements(self, block: Block) -> None:
         outer = self._origin
@@ -244,7 +237,7 @@ class LaunchPrinter:
         self._write("}")
 
     def _if(self, branch: thread.If, opening: str) -> None:
-        self._write(f"{opening} ({self._one_lane(branch) or self._expressions.code(branch.condition)}) {{")
+        self._write(f"{opening} ({self._expressions.code(branch.condition)}) {{")
         self._nested(branch.body)
         match branch.otherwise:
             case (thread.If() as following,):
@@ -255,18 +248,6 @@ class LaunchPrinter:
                 self._write("} else {")
                 self._nested(branch.otherwise)
         self._write("}")
-
-    def _one_lane(self, branch: thread.If) -> Code | None:
-        """Picks the thread that drives the copy engine. Under a plain test, each copy becomes a loop."""
-        inside, warps = list(thread.statements(branch.body)), self._indices.warps
-        used = {var for step in inside for part in thread.expressions_of(step) for var in part.vars}
-        if not any(isinstance(step, _BULK) for step in inside) or not used.isdisjoint(warps):
-            return None
-        for var, warp in warps.items():
-            for number in range(warp.extent):
-                if branch.condition is equal(var, number * WARP):
-                    return infix(Code(f"{self._names[warp]} == {number}"), "&&", call("elect_one"))
-        return None
 
     def _roles(self, roles: tuple[thread.Role, ...]) -> None:
         warp, end = self._names[self._indices.warps[self._launch.thread_index[0]]], 0
