@@ -2,9 +2,12 @@
 
 A value is an array that broadcasts to (blocks, threads): a row if it follows from threadIdx alone, a column
 if from blockIdx alone, and a plain scalar if all agree on it. A lane is one thread of one of these blocks,
-numbered row by row.
+numbered row by row. A role is a batch too, of some of the threads; its lanes keep their numbers.
 """
 
+from __future__ import annotations
+
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -44,10 +47,20 @@ class Batch:
         """`chosen` numbers all the blocks of the launch that are run, and `part` picks this batch's."""
         self.launch, self.chosen, self.first_block = launch, chosen, part.start
         self.blocks = np.array(chosen[part])
-        self.shape = len(self.blocks), launch.threads
+        self.threads, self.shape = slice(0, launch.threads), (len(self.blocks), launch.threads)
         self.lanes = np.arange(len(self.blocks) * launch.threads).reshape(self.shape)
         # Blocks that have read what a skipped block would have written. Their results mean nothing.
         self.guessing = np.zeros((len(self.blocks), 1), bool)
+
+    def role(self, threads: slice) -> Batch:
+        role = copy.copy(self)
+        role.threads, role.lanes = threads, self.lanes[:, threads]
+        role.shape = role.lanes.shape
+        return role
+
+    def narrow(self, value: Value) -> Value:
+        """A value of the whole block, as this role has it."""
+        return value[:, self.threads] if np.ndim(value) and value.shape[1] > 1 else value
 
     def indices(self) -> dict[Var, Value]:
         """The values of blockIdx and threadIdx."""
@@ -63,18 +76,43 @@ class Batch:
         """With an entry for every lane."""
         return value if np.shape(value) == self.shape else np.broadcast_to(value, self.shape)
 
+    def stack(self, values: Sequence[Value]) -> Value:
+        stacked = np.empty((len(values), *self.shape), values[0].dtype)
+        for position, value in enumerate(values):
+            stacked[position] = value
+        return stacked
+
     def active(self, value: Value, mask: Mask) -> Value:
         """The entries of the active lanes, as a flat array."""
         return self.spread(value).ravel() if mask is None else self.spread(value)[self.spread(mask)]
+
+    def active_rows(self, values: Value, mask: Mask) -> Value:
+        """The same, for a stack of values, one after another."""
+        if values.shape[1:] != self.shape:
+            values = np.broadcast_to(values, (len(values), *self.shape))
+        return (values if mask is None else values[:, self.spread(mask)]).ravel()
 
     def first(self, condition: Value, mask: Mask) -> int | None:
         """The first active lane at which `condition` holds."""
         if mask is not None:
             condition = condition & mask
-        return int(self.spread(condition).argmax()) if np.any(condition) else None
+        return int(self.lanes.flat[self.spread(condition).argmax()]) if np.any(condition) else None
 
     def at(self, value: Value, lane: int) -> int:
-        return int(self.spread(value).flat[lane])
+        block, thread = divmod(lane, self.launch.threads)
+        return int(self.spread(value)[block, thread - self.threads.start] if np.ndim(value) else value)
+
+    def teams(self, size: int, mask: Mask, instruction: str, origin: Origin) -> list[int]:
+        """The first lanes of the warps, or warpgroups, that are active. Each must be so as a whole."""
+        if mask is None and not (self.threads.start % size or self.threads.stop % size):
+            return list(self.lanes[:, ::size].ravel().tolist())
+        lanes = self.active(self.lanes, mask)
+        firsts, counts = np.unique(lanes - lanes % self.launch.threads % size, return_counts=True)
+        if (partial := counts < size).any():
+            team = partial.argmax()
+            deed = f"executes {instruction} with only {counts[team]} of the {size} threads that it takes"
+            raise self.fault("divergent instruction", deed, origin, int(lanes[lanes >= firsts[team]][0]))
+        return list(firsts.tolist())
 
     def thread_name(self, lane: int) -> str:
         return f"thread {spelled(self._thread(lane), self.launch.block)}"

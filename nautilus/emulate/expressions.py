@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from nautilus.emulate.background import Background, OperandRegisters
 from nautilus.emulate.batch import Batch, Mask, split
-from nautilus.emulate.memory import Memory
+from nautilus.emulate.memory import GlobalMemory, LocalMemory, Memory
 from nautilus.emulate.semantics import OPERATORS, Value, convert
-from nautilus.emulate.shared import Ledger
+from nautilus.emulate.shared import Ledger, SharedMemory
+from nautilus.emulate.signals import Stall
 from nautilus.ir import dtypes
 from nautilus.ir.expr import COMPARISONS, Const, Load, Named, Op
 from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder, Var, Xor
 from nautilus.ir.node import Expr
 from nautilus.ir.origin import Origin
+from nautilus.ir.thread import Buffer
 
 
 @dataclass
@@ -28,10 +31,45 @@ class Frame:
     warp_size: int
     memory: dict[Any, Memory]  # by buffer
     values: dict[Any, Value]  # by `Var` or `Named`
+    in_background: Background | None  # if the launch has any such work
     cache: dict[Compute, Value] = field(default_factory=dict)
+
+    @property
+    def background(self) -> Background:
+        assert self.in_background
+        return self.in_background
+
+    def shared(self, address: Load) -> SharedMemory:
+        memory = self.memory[address.source]
+        assert isinstance(memory, SharedMemory)
+        return memory
+
+    def declare(self, buffer: Buffer) -> LocalMemory:
+        lent = self.in_background and buffer in self.in_background.operands
+        fresh = (OperandRegisters if lent else LocalMemory)(buffer, self.batch)
+        if isinstance(fresh, OperandRegisters) and isinstance(
+            old := self.memory.get(buffer), OperandRegisters
+        ):
+            fresh.lent_at = old.lent_at  # a loop's next trip gets the same registers
+        self.memory[buffer] = fresh
+        return fresh
+
+    def role(self, threads: slice) -> Frame:
+        batch = self.batch.role(threads)
+        values = {name: batch.narrow(value) for name, value in self.values.items()}
+        role = Frame(batch, self.ledger.for_role(batch), self.warp_size, {}, values, self.in_background)
+        for buffer, memory in self.memory.items():
+            if isinstance(memory, LocalMemory):
+                role.declare(buffer).inherit(memory)
+            elif isinstance(memory, GlobalMemory):
+                role.memory[buffer] = GlobalMemory(buffer, batch, memory.array)
+            else:
+                role.memory[buffer] = SharedMemory(buffer, role.ledger)
+        return role
 
 
 Compute = Callable[[Frame, Mask], Value]
+Step = Callable[[Frame, Mask], Iterator[Stall] | None]  # a statement; see `statements`
 
 
 @dataclass(frozen=True)
@@ -73,6 +111,11 @@ class Translator:
             return _weighted_sum(varying, x.offset)
         base = _cached(_weighted_sum([(self._atom(atom), weight) for atom, weight in steady.terms], x.offset))
         return _weighted_sum([*varying, (base, 1)], 0)  # loop counters first: scalars are cheap to add
+
+    def address(self, operand: Load) -> Callable[[Frame, Mask], tuple[Memory, Value]]:
+        """For an instruction's operand."""
+        offset = self.index(operand.indices[0])
+        return lambda frame, mask: (frame.memory[operand.source], offset(frame, mask))
 
     def _atom(self, atom: Atom) -> Compute:
         match atom:
@@ -171,7 +214,7 @@ def _choice(condition: Compute, chosen: Compute, other: Compute) -> Compute:
 def _shuffle(operand: Compute, distance: Compute, origin: Origin) -> Compute:
     def shuffle(frame: Frame, mask: Mask) -> Value:
         batch, warp_size = frame.batch, frame.warp_size
-        threads = batch.lanes[:1]
+        threads = np.arange(batch.shape[1])[None]
         if mask is not None:
             present = batch.spread(mask)
             warp_shuffles = np.logical_or.reduceat(present, threads[0, ::warp_size], axis=1)

@@ -23,6 +23,19 @@ Kind = Literal[
     "divergent barrier",
     "divergent shuffle",
     "out of range",
+    "divergent instruction",
+    "misaligned tile",
+    "load not awaited",
+    "stage in use",
+    "store in flight",
+    "unordered write",
+    "no proxy fence",
+    "no wgmma fence",
+    "registers in flight",
+    "signal not ready",
+    "wrong count",
+    "wrong phase",
+    "deadlock",
 ]
 
 _REMEDIES: dict[Kind, str] = {
@@ -46,6 +59,29 @@ _REMEDIES: dict[Kind, str] = {
     "condition on which the warp's threads differ.",
     "out of range": "The compiler simplified indices on the strength of that range, so this is a fault in "
     "Nautilus.",
+    "divergent instruction": "A whole warp, or for wgmma four warps from a multiple of four, executes this as "
+    "one, so it may not stand under a condition on which those threads differ.",
+    "misaligned tile": "The GPU would fault, or take the bytes in the wrong order. Start the tile on a boundary.",
+    "load not awaited": "The copy engine works in the background. Its data is there only after a wait for "
+    "the right phase of the load's signal.",
+    "stage in use": "A tile may be refilled only after all its readers have finished, a wgmma by a wgmma "
+    "wait, and have then said so at a barrier, or by arriving at a signal that the writer waits for.",
+    "store in flight": "The copy engine reads the tile in the background. The thread that started the store "
+    "must wait for it; other threads need a barrier after that wait.",
+    "unordered write": "Warps run in no fixed order, so that write may not have happened yet. A barrier "
+    "belongs between the two, after any proxy fence.",
+    "no proxy fence": "wgmma and the copy engine reach shared memory by a path of their own, and may see old "
+    "data. Each writer needs a proxy fence after its writes have landed, and then a barrier.",
+    "no wgmma fence": "Tensor cores use registers in the background, and may overtake ordinary instructions. "
+    "A wgmma fence that names these registers belongs between the two.",
+    "registers in flight": "The registers belong to the tensor cores until the wgmma has been committed, and "
+    "a wgmma wait that names them has covered it.",
+    "signal not ready": "One thread sets a signal up, once, and a barrier follows before others use it.",
+    "wrong count": "A phase of a signal ends when it has had exactly the arrivals that it was set up with, "
+    "and the bytes that were announced. Is a count wrong, or a wait or an announcement missing?",
+    "wrong phase": "A thread must see every phase of a signal end, in order. Is a wait missing?",
+    "deadlock": "No thread can go on, so the GPU would hang. Is an arrival or a bulk load missing, or is a "
+    "count or a parity wrong?",
 }
 
 Coordinates = tuple[int, ...]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nautilus.emulate.arguments import check_arrays
+from nautilus.emulate.background import Background
 from nautilus.emulate.batch import Batch
 from nautilus.emulate.expressions import Frame, Scope
 from nautilus.emulate.faults import Element, fault
@@ -14,9 +15,11 @@ from nautilus.emulate.memory import GlobalArray, GlobalMemory, Memory
 from nautilus.emulate.plan import Blocks, Plan, plan_launches
 from nautilus.emulate.semantics import Value
 from nautilus.emulate.shared import Ledger, SharedMemory
-from nautilus.emulate.statements import Arrival, translate
+from nautilus.emulate.statements import take_turns, translate
+from nautilus.emulate.timeline import Timeline
 from nautilus.errors import ArgumentError
 from nautilus.ir import dtypes
+from nautilus.ir.instructions import BulkStore
 from nautilus.ir.origin import NOWHERE
 from nautilus.ir.thread import Buffer, Copy, Launch, Module, Store, statements
 
@@ -89,24 +92,16 @@ def _run_launch(plan: Plan, memory: dict[Buffer, GlobalArray], warp_size: int) -
     routine = translate(launch.body, Scope(frozenset(launch.block_index + launch.thread_index)))
     for start in batches:
         batch = Batch(launch, chosen, slice(start, start + batches.step))
-        ledger = Ledger(batch)
+        timeline = Timeline(batch, warp_size) if plan.has_background_work else None
+        ledger, background = Ledger(batch, timeline), Background(timeline) if timeline else None
         buffers: dict[Buffer, Memory] = {buffer: SharedMemory(buffer, ledger) for buffer in launch.shared}
         buffers |= {
             buffer: GlobalMemory(buffer, batch, memory[buffer]) for buffer in launch.reads + launch.writes
         }
-        for arrival in routine(Frame(batch, ledger, warp_size, buffers, batch.indices()), None):
-            _pass_barrier(arrival, batch, ledger)
-
-
-def _pass_barrier(arrival: Arrival, batch: Batch, ledger: Ledger) -> None:
-    present = batch.spread(True if arrival.mask is None else arrival.mask)
-    blocks = present.any(axis=1)
-    if (absent := batch.first(blocks[:, None], ~present)) is not None:
-        block = absent // batch.launch.threads
-        waiting = int(batch.lanes[block, present[block].argmax()])
-        deed = f"waits at a barrier that {batch.thread_name(absent)} does not reach"
-        raise batch.fault("divergent barrier", deed, arrival.barrier.origin, waiting, absent)
-    ledger.barrier(blocks)
+        frame = Frame(batch, ledger, warp_size, buffers, batch.indices(), background)
+        take_turns([routine(frame, None)], frame)
+        if background:
+            background.check_finished()
 
 
 def _check_filled(launch: Launch, buffer: Buffer, array: GlobalArray) -> None:
@@ -121,6 +116,7 @@ def _check_filled(launch: Launch, buffer: Buffer, array: GlobalArray) -> None:
         for statement in statements(launch.body)
         if (isinstance(statement, Store) and statement.buffer is buffer)
         or (isinstance(statement, Copy) and statement.target is buffer)
+        or (isinstance(statement, BulkStore) and statement.tensor_map.buffer is buffer)
     )
     cause = f"No thread of {launch.name} writes {element} ({missed} of {buffer.size} elements are missed)."
     raise fault("never written", cause, next(stores, NOWHERE), launch=launch.name, element=element)

@@ -1,7 +1,7 @@
 """Local and global memory, which check each access. Shared memory is in `shared`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from nautilus.emulate.semantics import Value
 from nautilus.ir import dtypes
 from nautilus.ir.origin import Origin
 from nautilus.ir.thread import Buffer
+
+_NO_RESULT = "which holds no result of an earlier launch"
 
 
 class Memory(ABC):
@@ -24,6 +26,13 @@ class Memory(ABC):
 
     @abstractmethod
     def write(self, offset: Value, value: Value, mask: Mask, origin: Origin) -> None: ...
+
+    def read_run(self, offset: Value, count: int, mask: Mask, origin: Origin) -> Sequence[Value]:
+        return [self.read(offset + position, mask, origin) for position in range(count)]
+
+    def write_run(self, offset: Value, values: Sequence[Value], mask: Mask, origin: Origin) -> None:
+        for position, value in enumerate(values):
+            self.write(offset + position, value, mask, origin)
 
     def check_alignment(self, verb: str, offset: Value, count: int, mask: Mask, origin: Origin) -> None:
         element_bytes = dtypes.size_of(self.buffer.dtype)
@@ -43,9 +52,16 @@ class Memory(ABC):
             return offset
         if (lane := self.batch.first((offset < 0) | (offset >= self.size), mask)) is None:
             return offset.clip(0, self.size - 1)
+        raise self.outside(verb, offset, lane, origin)
+
+    def run_in_bounds(self, verb: str, offset: Value, count: int, mask: Mask, origin: Origin) -> Value:
+        offset = self.in_bounds(verb, offset, mask, origin)
+        return offset if count == 1 else self.in_bounds(verb, offset + count - 1, mask, origin) - (count - 1)
+
+    def outside(self, verb: str, offset: Value, lane: int, origin: Origin) -> KernelFault:
         element, shape = self.element(offset, lane), "×".join(map(str, self.buffer.shape or (1,)))
         deed = f"{verb} {element}, outside the {shape} elements of that {self.buffer.scope} buffer"
-        raise self.batch.fault("out of bounds", deed, origin, lane, element=element)
+        return self.batch.fault("out of bounds", deed, origin, lane, element=element)
 
     def element(self, offset: Value, lane: int) -> Element:
         return Element(self.buffer, self.batch.at(offset, lane))
@@ -88,6 +104,11 @@ class LocalMemory(Memory):
                 missing = self.missing[offset] & ~mask
                 self.missing[offset] = missing if missing.any() else None
 
+    def inherit(self, whole: "LocalMemory") -> None:
+        """Takes this role's part of what the whole block wrote."""
+        self.values = [self.batch.narrow(value) for value in whole.values]
+        self.missing = [self.batch.narrow(lanes) for lanes in whole.missing]
+
     def _by_slot(self, offset: Value, mask: Mask) -> Iterator[tuple[int, Mask]]:
         for slot in np.unique(self.batch.active(offset, mask)).tolist():
             yield slot, (offset == slot) if mask is None else mask & (offset == slot)
@@ -117,12 +138,27 @@ class GlobalMemory(Memory):
                 missed = self.batch.spread(~known if mask is None else ~known & mask)
                 self.batch.guessing |= missed.any(axis=1, keepdims=True)
             elif (lane := self.batch.first(~known, mask)) is not None:
-                raise self.unwritten(offset, lane, origin, "which holds no result of an earlier launch")
+                raise self.unwritten(offset, lane, origin, _NO_RESULT)
         return array.data[offset]
 
     def write(self, offset: Value, value: Value, mask: Mask, origin: Origin) -> None:
-        offset, batch, array = self.in_bounds("writes", offset, mask, origin), self.batch, self.array
-        places, writers = batch.active(offset, mask), batch.active(batch.lanes, mask) + self.first_writer
+        offset, batch = self.in_bounds("writes", offset, mask, origin), self.batch
+        places, values, lanes = (batch.active(each, mask) for each in (offset, value, batch.lanes))
+        self._store(places, values, lanes, origin)
+
+    def read_box(self, places: Value, lane: int, origin: Origin) -> Value:
+        array = self.array
+        if not array.is_input and not (known := array.known[places]).all():
+            if not array.has_gaps:
+                raise self.unwritten(places[known.argmin()], lane, origin, _NO_RESULT)
+            self.batch.guessing[lane // self.batch.launch.threads] = True
+        return array.data[places]
+
+    def write_box(self, places: Value, values: Value, lane: int, origin: Origin) -> None:
+        self._store(places, values, np.full(len(places), lane), origin)
+
+    def _store(self, places: Value, values: Value, lanes: Value, origin: Origin) -> None:
+        batch, array, writers = self.batch, self.array, lanes + self.first_writer
         earlier = array.writer[places]
         array.writer[places] = writers
         if earlier.any():
@@ -131,9 +167,8 @@ class GlobalMemory(Memory):
         if (overwritten := array.writer[places] != writers).any():
             clash = overwritten.argmax()
             raise self._written_twice(places[clash], array.writer[places[clash]], writers[clash], origin)
-        values = batch.active(value, mask)
         if batch.guessing.any():
-            sound = ~batch.active(batch.guessing, mask)
+            sound = ~batch.guessing[lanes // batch.launch.threads, 0]
             places, values = places[sound], values[sound]
         array.data[places], array.known[places] = values, True
 

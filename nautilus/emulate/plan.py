@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,14 @@ from nautilus.emulate.semantics import Value
 from nautilus.errors import ArgumentError, LimitError
 from nautilus.ir.expr import Load, walk
 from nautilus.ir.index import Index
+from nautilus.ir.instructions import (
+    BulkLoad,
+    BulkStore,
+    GroupMultiply,
+    LoadMatrices,
+    StoreMatrices,
+    WarpMultiply,
+)
 from nautilus.ir.node import Expr
 from nautilus.ir.thread import (
     Block,
@@ -19,8 +28,10 @@ from nautilus.ir.thread import (
     Copy,
     Declare,
     For,
+    Instruction,
     Launch,
     Module,
+    Roles,
     Statement,
     Store,
     blocks_of,
@@ -51,9 +62,17 @@ class Plan:
     def is_whole(self) -> bool:
         return len(self.chosen) == math.prod(self.launch.grid)
 
+    @cached_property
+    def has_background_work(self) -> bool:
+        in_step = LoadMatrices | StoreMatrices | WarpMultiply
+        body = statements(self.launch.body)
+        return any(isinstance(each, Roles | Instruction) and not isinstance(each, in_step) for each in body)
+
     @property
     def batches(self) -> range:
         """Where each batch starts in `chosen`."""
+        if self.has_background_work:  # a block that waits for a signal must hold up no other
+            return range(len(self.chosen))
         launch = self.launch
         local = sum(each.buffer.nbytes for each in statements(launch.body) if isinstance(each, Declare))
         block_bytes = max(launch.shared_bytes + local * launch.threads, 1)
@@ -133,6 +152,14 @@ def _access_cost(statement: Statement) -> int:
             return _STORE_COSTS[buffer.scope]
         case Copy(target, _, source, _, count):
             return count * (_STORE_COSTS[target.scope] + _LOAD_COSTS[source.scope])
+        case LoadMatrices(count=count) | StoreMatrices(count=count):
+            return 2 * count * _STORE_COSTS["shared"]
+        case GroupMultiply(n=n):
+            return 300 + 4 * n
+        case BulkLoad(tensor_map=tensor_map) | BulkStore(tensor_map=tensor_map):
+            return 150 + math.prod(tensor_map.box) // 64
+        case Instruction():
+            return 100
     return 0
 
 

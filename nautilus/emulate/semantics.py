@@ -29,6 +29,12 @@ def _erf(x: Value) -> Value:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)[()]
 
 
+def _fast_exp2(x: Value) -> Value:
+    """Flushes a subnormal result to zero, as the GPU does. The GPU's last two bits may differ."""
+    power = np.exp2(x)
+    return power * (power >= np.finfo(np.float32).tiny)
+
+
 OPERATORS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -67,6 +73,8 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "floor": np.floor,
     "ceil": np.ceil,
+    "fast_exp2": _fast_exp2,
+    "fast_reciprocal": lambda x: 1 / x,
 }
 
 

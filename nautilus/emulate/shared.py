@@ -6,8 +6,14 @@ a write, are a race in whichever order they came. Cells are addresses, since buf
 
 An asynchronous copy counts as a write twice: when it starts, and again at the `Wait` that lands it. In
 between, its cells are in flight, and nobody may touch them.
+
+Each role keeps such records of its own. Races between roles, and with background work, are the `timeline`'s.
 """
 
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +22,7 @@ from nautilus.emulate.batch import Batch, Mask
 from nautilus.emulate.faults import Element, Kind
 from nautilus.emulate.memory import Memory
 from nautilus.emulate.semantics import Value
+from nautilus.emulate.timeline import CHUNK_BYTES, Timeline, Touch
 from nautilus.ir import dtypes
 from nautilus.ir.origin import Origin
 from nautilus.ir.thread import Buffer
@@ -33,6 +40,13 @@ _DEEDS: dict[Kind, str] = {
     "read in flight": "reads {element} while the asynchronous copy of {thread} to it is still in flight",
     "write in flight": "writes {element} while the asynchronous copy of {thread} to it is still in flight",
 }
+_STILL_COPYING = "while the asynchronous copy of {thread} to it is still in flight"
+_NOT_FENCED = "which {thread} has written with no proxy fence since"
+
+
+def swizzled(addresses: Value, swizzle: int) -> Value:
+    """The hardware flips an address's bits from 4 up by its bits from 7 up: one, two or three of them."""
+    return addresses ^ (addresses >> 3 & swizzle - CHUNK_BYTES) if swizzle else addresses
 
 
 @dataclass(frozen=True)
@@ -49,9 +63,9 @@ class Access:
 class Ledger:
     """The bytes of a batch's shared memory, and what has happened to them."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, timeline: Timeline | None) -> None:
         launch, blocks = batch.launch, batch.shape[0]
-        self.batch = batch
+        self.batch, self.timeline = batch, timeline
         self.cell_bytes = min((dtypes.size_of(buffer.dtype) for buffer in launch.shared), default=1)
         self.block_bytes = -(-launch.shared_bytes // 16) * 16
         self.bytes = np.zeros(blocks * self.block_bytes, np.uint8)
@@ -59,6 +73,9 @@ class Ledger:
         self.holder = np.full(cells, _NOBODY, np.int16)  # the buffer through which it was last written
         self.writer = np.full(cells, _NOBODY, np.int32)
         self.copier = np.full(cells, _NOBODY, np.int32)
+        self.unfenced = np.full(
+            cells if timeline else 0, _NOBODY, np.int32
+        )  # writers with no proxy fence since
         # Two readers are enough: if any differs from a writer, then the lowest or the highest does.
         self.lowest_reader = np.full(cells, _NOBODY_LOWEST, np.int32)
         self.highest_reader = np.full(cells, _NOBODY, np.int32)
@@ -67,23 +84,29 @@ class Ledger:
         self.origins: dict[Origin, int] = {}
         # Reads that passed, until a write or a barrier. A register tile repeats each many times.
         self.recent_reads: dict[object, Value] = {}
-        self.thread_stamps = (batch.lanes % launch.threads << _ORIGIN_BITS).astype(np.int32)
+
+    def for_role(self, batch: Batch) -> Ledger:
+        own = copy.copy(self)
+        own.batch, own.writer = batch, self.writer.copy()
+        own.lowest_reader, own.highest_reader = self.lowest_reader.copy(), self.highest_reader.copy()
+        return own
 
     def access(self, buffer: Buffer, places: Value, mask: Mask, origin: Origin) -> Access:
         """`places` count elements of the buffer's type from the start of the batch's shared memory."""
         number = self.origins.setdefault(origin, len(self.origins))
-        cells, lanes, stamps = (
-            self.batch.active(value, mask) for value in (places, self.batch.lanes, self.thread_stamps)
-        )
+        cells, lanes = self.batch.active_rows(places, mask), self.batch.active(self.batch.lanes, mask)
+        stamps = (lanes % self.batch.launch.threads << _ORIGIN_BITS).astype(np.int32) + number
         if (width := dtypes.size_of(buffer.dtype) // self.cell_bytes) > 1:
             cells = np.concatenate([cells * width + part for part in range(width)])
-            lanes, stamps = np.tile(lanes, width), np.tile(stamps, width)
-        return Access(buffer, origin, cells, lanes, stamps + number)
+        if (repeats := len(cells) // len(lanes)) > 1:
+            lanes, stamps = np.tile(lanes, repeats), np.tile(stamps, repeats)
+        return Access(buffer, origin, cells, lanes, stamps)
 
     def note_read(self, access: Access) -> None:
         if self.in_flight:
             self._refuse("read in flight", access, self.copier[access.cells], own_too=True)
         self._refuse("read after write", access, self.writer[access.cells])
+        self._tell_timeline(access, writing=False)
         np.minimum.at(self.lowest_reader, access.cells, access.stamps)
         np.maximum.at(self.highest_reader, access.cells, access.stamps)
 
@@ -98,23 +121,49 @@ class Ledger:
         self._refuse("write after write", access, self.writer[cells])
         self.writer[cells] = access.stamps
         self._refuse("write after write", access, self.writer[cells])  # two lanes of this very statement
+        self._tell_timeline(access, writing=True)
         if asynchronous:
             self.copier[cells] = access.stamps
             self.in_flight.append((cells, access.lanes, self.committed.ravel()[access.lanes]))
 
     def commit(self, mask: Mask) -> None:
-        self.committed += 1 if mask is None else mask
+        self.committed[:, self.batch.threads] += 1 if mask is None else mask
 
-    def wait(self, pending: int, mask: Mask) -> None:
-        landed_groups = np.where(True if mask is None else mask, self.committed - pending, 0).ravel()
+    def wait(self, pending: int, mask: Mask, origin: Origin) -> None:
+        landed_groups, own = np.zeros_like(self.committed), np.s_[:, self.batch.threads]
+        landed_groups[own] = np.where(True if mask is None else mask, self.committed[own] - pending, 0)
         remaining = []
         for cells, lanes, groups in self.in_flight:
-            lands = groups < landed_groups[lanes]
+            lands = groups < landed_groups.ravel()[lanes]
             landed = cells[lands]
             self.writer[landed], self.copier[landed] = self.copier[landed], _NOBODY
+            if self.timeline:
+                self.unfenced[landed] = self.writer[landed]
+                self._write_again(self.timeline, landed, origin)
             if not lands.all():
                 remaining.append((cells[~lands], lanes[~lands], groups[~lands]))
-        self.in_flight = remaining
+        self.in_flight[:] = remaining
+
+    def proxy_fence(self, mask: Mask, origin: Origin) -> None:
+        assert self.timeline
+        cells = np.flatnonzero(self.unfenced != _NOBODY)
+        cells = cells[
+            np.isin(self.unfenced[cells] >> _ORIGIN_BITS, self.batch.active(self.batch.lanes, mask))
+        ]
+        self._write_again(self.timeline, cells, origin)
+        self.unfenced[cells] = _NOBODY
+
+    def by_chunk(self, record: Value) -> Value:
+        return record.reshape(-1, CHUNK_BYTES // self.cell_bytes)
+
+    def refuse_chunks(self, kind: Kind, touch: Touch, record: Value, why: str) -> None:
+        """Raises if `record` has a stamp on any of the chunks."""
+        stamps = self.by_chunk(record).take(touch.chunks, axis=0)
+        if stamps.max() != _NOBODY:
+            entry = int(stamps.max(axis=1).argmax())
+            thread, number = divmod(int(stamps[entry].max()), 1 << _ORIGIN_BITS)
+            why = why.format(thread=self.batch.thread_name(thread))
+            raise touch.fault(self.batch, kind, entry, why, list(self.origins)[number])
 
     def barrier(self, blocks: Value) -> None:
         """Orders all earlier accesses of these blocks before all later ones."""
@@ -125,6 +174,19 @@ class Ledger:
             (self.highest_reader, _NOBODY),
         ):
             record.reshape(len(blocks), record.size // len(blocks))[blocks] = nobody
+
+    def _tell_timeline(self, access: Access, writing: bool) -> None:
+        if self.timeline:
+            verb, chunks = "overwrites" if writing else "reads", access.cells * self.cell_bytes // CHUNK_BYTES
+            touch = Touch(verb, access.buffer, chunks, access.lanes, access.origin)
+            self.timeline.by_threads(touch, writing, self.batch.threads)
+            if writing:
+                self.unfenced[access.cells] = access.stamps
+
+    def _write_again(self, timeline: Timeline, cells: Value, origin: Origin) -> None:
+        """Only now do these writes take effect, so only a later barrier makes them known."""
+        chunks = cells * self.cell_bytes // CHUNK_BYTES
+        timeline.stamp(timeline.writes, chunks, self.unfenced[cells] >> _ORIGIN_BITS, origin)
 
     def _refuse(self, kind: Kind, access: Access, earlier: Value, own_too: bool = False) -> bool:
         """Raises if any of the stamps `earlier` is another thread's. Else says whether there was a stamp."""
@@ -155,33 +217,90 @@ class SharedMemory(Memory):
         self.starts = (blocks * ledger.block_bytes + buffer.start) // self.data.itemsize
 
     def read(self, offset: Value, mask: Mask, origin: Origin) -> Value:
-        if mask is not None or isinstance(offset, int) or len(offset) > 1:
-            return self._checked_read(offset, mask, origin)
+        if mask is not None or isinstance(offset, int) or len(offset) > 1 or self.ledger.timeline:
+            return self.read_run(offset, 1, mask, origin)[0]
         recent, key = self.ledger.recent_reads, (self.number, offset.tobytes())
         if key not in recent:
             if len(recent) == _MOST_RECENT_READS:
                 recent.clear()
-            recent[key] = self._checked_read(offset, mask, origin)
+            recent[key] = self.read_run(offset, 1, mask, origin)[0]
         return recent[key]
 
-    def _checked_read(self, offset: Value, mask: Mask, origin: Origin) -> Value:
-        places = self.starts + self.in_bounds("reads", offset, mask, origin)
+    def write(self, offset: Value, value: Value, mask: Mask, origin: Origin) -> None:
+        self.write_run(offset, [value], mask, origin)
+
+    def read_run(self, offset: Value, count: int, mask: Mask, origin: Origin) -> Value:
+        return self.gather(self._run("reads", offset, count, mask, origin), mask, origin)
+
+    def write_run(
+        self, offset: Value, values: Sequence[Value], mask: Mask, origin: Origin, asynchronous: bool = False
+    ) -> None:
+        offsets = self._run("writes", offset, len(values), mask, origin)
+        self.scatter(offsets, self.batch.stack(values), mask, origin, asynchronous)
+
+    def gather(self, offsets: Value, mask: Mask, origin: Origin) -> Value:
+        """Reads at a stack of offsets, which are in bounds."""
+        places = self.starts + offsets
         access = self.ledger.access(self.buffer, places, mask, origin)
         self.ledger.note_read(access)
         holders = self.ledger.holder[access.cells]
         if (strange := holders != self.number).any():
-            entry = strange.argmax()
-            why = "which no thread has written"
-            if holders[entry] != _NOBODY:
-                why = f"whose bytes now hold part of {self.batch.launch.shared[holders[entry]].name}"
-            raise self.unwritten(offset, int(access.lanes[entry]), origin, why)
+            entry, flat = strange.argmax(), self.batch.active_rows(offsets, mask)
+            why = self._why_unwritten(holders[entry])
+            raise self.unwritten(flat[entry % len(flat)], int(access.lanes[entry]), origin, why)
         return self.data[places]
 
-    def write(
-        self, offset: Value, value: Value, mask: Mask, origin: Origin, asynchronous: bool = False
+    def scatter(
+        self, offsets: Value, values: Value, mask: Mask, origin: Origin, asynchronous: bool = False
     ) -> None:
-        places = self.starts + self.in_bounds("writes", offset, mask, origin)
+        places = self.starts + offsets
         access = self.ledger.access(self.buffer, places, mask, origin)
         self.ledger.note_write(access, asynchronous)
         self.ledger.holder[access.cells] = self.number
-        self.data[self.batch.active(places, mask)] = self.batch.active(value, mask)
+        self.data[self.batch.active_rows(places, mask)] = self.batch.active_rows(values, mask)
+
+    def read_chunks(
+        self, verb: str, addresses: Value, issuers: slice, agents: Value, origin: Origin
+    ) -> Value:
+        """For a wgmma or a bulk store. Gives a row of elements for each address."""
+        ledger, touch = self.ledger, self._touch(verb, addresses, issuers.start, origin)
+        assert ledger.timeline
+        if ledger.in_flight:
+            ledger.refuse_chunks("read in flight", touch, ledger.copier, _STILL_COPYING)
+        ledger.refuse_chunks("no proxy fence", touch, ledger.unfenced, _NOT_FENCED)
+        ledger.timeline.in_background(touch, False, issuers, agents)
+        holders = ledger.by_chunk(ledger.holder).take(touch.chunks, axis=0)
+        if (strange := holders != self.number).any():
+            why = self._why_unwritten(holders.flat[strange.argmax()])
+            raise touch.fault(self.batch, "unwritten", int(strange.any(axis=1).argmax()), why)
+        return self.data.reshape(-1, CHUNK_BYTES // self.data.itemsize).take(touch.chunks, axis=0)
+
+    def write_chunks(self, addresses: Value, values: Value, issuer: int, agent: int, origin: Origin) -> None:
+        """For a bulk load."""
+        ledger = self.ledger
+        touch = self._touch("starts a bulk load that overwrites", addresses, issuer, origin)
+        assert ledger.timeline
+        if ledger.in_flight:
+            ledger.refuse_chunks("write in flight", touch, ledger.copier, _STILL_COPYING)
+        ledger.timeline.in_background(touch, True, slice(issuer, issuer + 1), agent)
+        ledger.by_chunk(ledger.holder)[touch.chunks] = self.number
+        for record in ledger.unfenced, ledger.writer, ledger.highest_reader:
+            ledger.by_chunk(record)[touch.chunks] = _NOBODY  # the load is known to follow all of these
+        ledger.by_chunk(ledger.lowest_reader)[touch.chunks] = _NOBODY_LOWEST
+        self.data.reshape(-1, CHUNK_BYTES // self.data.itemsize)[touch.chunks] = values.reshape(
+            len(addresses), -1
+        )
+
+    def _run(self, verb: str, offset: Value, count: int, mask: Mask, origin: Origin) -> Value:
+        return self.run_in_bounds(verb, offset, count, mask, origin) + np.arange(count)[:, None, None]
+
+    def _touch(self, verb: str, addresses: Value, thread: int, origin: Origin) -> Touch:
+        for address in addresses.min(), addresses.max() + CHUNK_BYTES - 1:
+            if not 0 <= address - self.buffer.start < self.buffer.nbytes:
+                raise self.outside(verb, (address - self.buffer.start) // self.data.itemsize, thread, origin)
+        return Touch(verb, self.buffer, addresses // CHUNK_BYTES, thread, origin)
+
+    def _why_unwritten(self, holder: int) -> str:
+        if holder == _NOBODY:
+            return "which no thread has written"
+        return f"whose bytes now hold part of {self.batch.launch.shared[holder].name}"

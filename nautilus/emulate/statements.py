@@ -1,20 +1,21 @@
 """Turns Thread IR's statements into closures.
 
-A step that may have to wait for other threads, or that holds further steps, is a generator. It yields what it
-waits for, and `machine` resumes it once that has happened.
+A step that may have to wait for a signal, or that holds further steps, is a generator. It yields for as long
+as it cannot go on, and meanwhile the other roles take their turns.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from nautilus.emulate import copy_engine, matrices, warpgroups
 from nautilus.emulate.batch import Mask, split
-from nautilus.emulate.expressions import Frame, Scope, Translator
-from nautilus.emulate.memory import LocalMemory
+from nautilus.emulate.expressions import Frame, Scope, Step, Translator
 from nautilus.emulate.semantics import Value
 from nautilus.emulate.shared import SharedMemory
-from nautilus.ir import dtypes
+from nautilus.emulate.signals import Stall, deadlock
+from nautilus.ir import dtypes, instructions
 from nautilus.ir.expr import as_index
 from nautilus.ir.index import Var, index
 from nautilus.ir.origin import Origin
@@ -28,22 +29,14 @@ from nautilus.ir.thread import (
     For,
     If,
     Let,
+    Roles,
     Statement,
     Store,
     Wait,
 )
 
 
-@dataclass(frozen=True)
-class Arrival:
-    """These lanes stand at a barrier."""
-
-    barrier: Barrier
-    mask: Mask
-
-
-Step = Callable[[Frame, Mask], Iterator[Arrival] | None]
-Routine = Callable[[Frame, Mask], Iterator[Arrival]]
+Routine = Callable[[Frame, Mask], Iterator[Stall]]
 
 
 def translate(block: Block, scope: Scope) -> Routine:
@@ -54,7 +47,7 @@ def translate(block: Block, scope: Scope) -> Routine:
         if isinstance(statement, Let) and isinstance(statement.name, Var):
             scope = _with_let(scope, statement.name, statement)
 
-    def routine(frame: Frame, mask: Mask) -> Iterator[Arrival]:
+    def routine(frame: Frame, mask: Mask) -> Iterator[Stall]:
         for step in steps:
             if (waits := step(frame, mask)) is not None:
                 yield from waits
@@ -75,8 +68,8 @@ def _with_let(scope: Scope, var: Var, let: Let) -> Scope:
 
 def _step(statement: Statement, translator: Translator) -> Step:
     match statement:
-        case Declare(buffer):
-            return lambda frame, mask: frame.memory.update({buffer: LocalMemory(buffer, frame.batch)})
+        case Declare():
+            return _declare(statement)
         case Let():
             return _let(statement, translator)
         case Store(buffer):
@@ -89,14 +82,65 @@ def _step(statement: Statement, translator: Translator) -> Step:
         case Commit():
             return lambda frame, mask: frame.ledger.commit(mask)
         case Wait(pending):
-            return lambda frame, mask: frame.ledger.wait(pending, mask)
+            return lambda frame, mask: frame.ledger.wait(pending, mask, statement.origin)
         case Barrier():
-            return lambda frame, mask: iter([Arrival(statement, mask)])
+            return lambda frame, mask: _pass_barrier(statement, frame, mask)
         case For():
             return _loop(statement, translator)
         case If():
             return _branch(statement, translator)
+        case Roles():
+            return _roles(statement, translator)
+    return _instruction(statement, translator)
+
+
+def _instruction(statement: Statement, translator: Translator) -> Step:
+    match statement:
+        case instructions.LoadMatrices() | instructions.StoreMatrices():
+            return matrices.move_matrices(statement, translator)
+        case instructions.WarpMultiply():
+            return matrices.warp_multiply(statement, translator)
+        case instructions.GroupMultiply():
+            return warpgroups.group_multiply(statement, translator)
+        case instructions.GroupFence() | instructions.GroupCommit() | instructions.GroupWait():
+            return warpgroups.group_order(statement)
+        case instructions.ProxyFence():
+            return lambda frame, mask: frame.ledger.proxy_fence(mask, statement.origin)
+        case instructions.SignalInit() | instructions.SignalExpect() | instructions.SignalArrive():
+            return copy_engine.signal_step(statement, translator)
+        case instructions.SignalWait():
+            return copy_engine.signal_wait(statement, translator)
+        case instructions.BulkLoad():
+            return copy_engine.bulk_load(statement, translator)
+        case instructions.BulkStore():
+            return copy_engine.bulk_store(statement, translator)
+        case instructions.BulkWait():
+            return copy_engine.bulk_wait(statement)
     raise AssertionError(f"the emulator does not know {type(statement).__name__}")
+
+
+def _declare(declare: Declare) -> Step:
+    def step(frame: Frame, mask: Mask) -> None:
+        frame.declare(declare.buffer)
+
+    return step
+
+
+def _pass_barrier(barrier: Barrier, frame: Frame, mask: Mask) -> None:
+    batch, origin = frame.batch, barrier.origin
+    present = batch.spread(True if mask is None else mask)
+    blocks = present.any(axis=1)
+    if (absent := batch.first(blocks[:, None], ~present)) is not None:
+        block = absent // batch.launch.threads
+        waiting = int(batch.lanes[block, present[block].argmax()])
+        deed = f"waits at a barrier that {batch.thread_name(absent)} does not reach"
+        raise batch.fault("divergent barrier", deed, origin, waiting, absent)
+    if (awaited := barrier.threads or batch.launch.threads) != batch.shape[1]:
+        deed = f"waits at a barrier for {awaited} threads, which {batch.shape[1]} reach"
+        raise batch.fault("divergent barrier", deed, origin, batch.threads.start)
+    frame.ledger.barrier(blocks)
+    if frame.in_background:
+        frame.background.timeline.synchronise(batch.threads, origin)
 
 
 def _check_range(var: Var, value: Value, frame: Frame, mask: Mask, origin: Origin) -> None:
@@ -126,23 +170,22 @@ def _copy(copy: Copy, translator: Translator) -> Step:
     when, origin = translator.value(copy.when), copy.origin
     zero = dtypes.to_numpy(copy.target.dtype).type(0)
 
-    def fetch(frame: Frame, mask: Mask) -> list[Value]:
+    def fetch(frame: Frame, mask: Mask) -> Sequence[Value]:
         reading, zeroing = split(mask, when(frame, mask))
         if reading is False:
             return [zero] * copy.count
         source, offset = frame.memory[copy.source], source_offset(frame, reading)
         source.check_alignment("reads", offset, copy.count, reading, origin)
-        values = [source.read(offset + position, reading, origin) for position in range(copy.count)]
+        values = source.read_run(offset, copy.count, reading, origin)
         return values if zeroing is False else [np.where(reading, value, zero) for value in values]
 
     def step(frame: Frame, mask: Mask) -> None:
         target, offset = frame.memory[copy.target], target_offset(frame, mask)
         target.check_alignment("writes", offset, copy.count, mask, origin)
-        for position, value in enumerate(fetch(frame, mask)):
-            if copy.asynchronous and isinstance(target, SharedMemory):
-                target.write(offset + position, value, mask, origin, asynchronous=True)
-            else:
-                target.write(offset + position, value, mask, origin)
+        if copy.asynchronous and isinstance(target, SharedMemory):
+            target.write_run(offset, fetch(frame, mask), mask, origin, asynchronous=True)
+        else:
+            target.write_run(offset, fetch(frame, mask), mask, origin)
 
     return step
 
@@ -152,7 +195,7 @@ def _loop(loop: For, translator: Translator) -> Routine:
     start = translator.index(index(0) if loop.start is None else loop.start)
     stop = translator.index(index(var.extent) if loop.stop is None else loop.stop)
 
-    def routine(frame: Frame, mask: Mask) -> Iterator[Arrival]:
+    def routine(frame: Frame, mask: Mask) -> Iterator[Stall]:
         counter, end = start(frame, mask), stop(frame, mask)
         while (mask := split(mask, counter < end)[0]) is not False:  # lanes leave as their trips end
             _check_range(var, counter, frame, mask, loop.origin)
@@ -167,7 +210,7 @@ def _branch(branch: If, translator: Translator) -> Routine:
     condition = translator.value(branch.condition)
     body, otherwise = translate(branch.body, translator.scope), translate(branch.otherwise, translator.scope)
 
-    def routine(frame: Frame, mask: Mask) -> Iterator[Arrival]:
+    def routine(frame: Frame, mask: Mask) -> Iterator[Stall]:
         taken, declined = split(mask, condition(frame, mask))
         if taken is not False:
             yield from body(frame, taken)
@@ -175,3 +218,25 @@ def _branch(branch: If, translator: Translator) -> Routine:
             yield from otherwise(frame, declined)
 
     return routine
+
+
+def _roles(statement: Roles, translator: Translator) -> Step:
+    bodies = [translate(role.body, translator.scope) for role in statement.roles]
+    ends = list(itertools.accumulate((role.threads for role in statement.roles), initial=0))
+
+    def step(frame: Frame, mask: Mask) -> None:
+        roles = (frame.role(slice(*threads)) for threads in itertools.pairwise(ends))
+        take_turns([body(role, None) for body, role in zip(bodies, roles, strict=True)], frame)
+
+    return step
+
+
+def take_turns(running: list[Iterator[Stall]], frame: Frame) -> None:
+    """Runs each until it must wait, round and round. A round in which nothing happens is a deadlock."""
+    history = frame.background.timeline.origins if frame.in_background else []
+    while running:
+        events = len(history)
+        stalls = {each: stall for each in running if (stall := next(each, None))}
+        if stalls and len(history) == events:
+            raise deadlock(*stalls.values())
+        running = list(stalls)

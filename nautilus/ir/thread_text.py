@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from nautilus.ir.expr import TRUE
-from nautilus.ir.index import Var
+from nautilus.ir import instructions
+from nautilus.ir.expr import TRUE, Load
+from nautilus.ir.index import Index, Var
 from nautilus.ir.thread import (
     Barrier,
     Block,
@@ -17,8 +18,11 @@ from nautilus.ir.thread import (
     Launch,
     Let,
     Module,
+    Role,
+    Roles,
     Statement,
     Store,
+    TensorMap,
     Wait,
 )
 
@@ -46,6 +50,9 @@ def _launch(launch: Launch) -> Iterator[str]:
         yield f"{_INDENT}{level} {', '.join(used) or 1}"
     for buffer in launch.shared:
         yield f"{_INDENT}shared {_declaration(buffer)} at byte {buffer.start}"
+    for tensor_map in launch.tensor_maps:
+        swizzle = f", swizzled in rows of {tensor_map.swizzle} bytes" if tensor_map.swizzle else ""
+        yield f"{_INDENT}boxes of {tensor_map.buffer.name}: {'×'.join(map(str, tensor_map.box))}{swizzle}"
     yield from _indented(launch.body)
 
 
@@ -71,8 +78,8 @@ def _statement(statement: Statement) -> list[str]:
             return ["commit"]
         case Wait(pending):
             return [f"wait until {pending} pending"]
-        case Barrier(reason):
-            return [f"barrier  # {reason}"]
+        case Barrier(reason, threads):
+            return [f"barrier{f' of {threads} threads' if threads else ''}  # {reason}"]
         case For():
             return [_loop_head(statement), *_indented(statement.body)]
         case If(condition, body, otherwise):
@@ -81,7 +88,72 @@ def _statement(statement: Statement) -> list[str]:
                 *_indented(body),
                 *(["else:", *_indented(otherwise)] if otherwise else []),
             ]
+        case Roles(roles):
+            return [line for role in roles for line in (_role_head(role), *_indented(role.body))]
+    return [_instruction(statement)]
+
+
+def _instruction(statement: Statement) -> str:
+    match statement:
+        case instructions.LoadMatrices(registers, row, count, transposed):
+            return f"ldmatrix.x{count}{'.trans' * transposed} {_at(registers)} = {_at(row)}"
+        case instructions.StoreMatrices(registers, row, count, transposed):
+            return f"stmatrix.x{count}{'.trans' * transposed} {_at(row)} = {_at(registers)}"
+        case instructions.WarpMultiply(accumulator, a, b):
+            return f"mma {_at(accumulator)} += {_at(a)} @ {_at(b)}"
+        case instructions.GroupMultiply(accumulator, a, b, n, a_layout, b_layout, accumulate):
+            product = f"{_at(accumulator)} += {_matrix(a, a_layout)} @ {_matrix(b, b_layout)}"
+            return (
+                f"async wgmma.n{n} {product}{'' if accumulate is TRUE else f', from 0 unless {accumulate}'}"
+            )
+        case instructions.GroupFence(registers):
+            return f"wgmma fence{_naming(registers)}"
+        case instructions.GroupCommit():
+            return "wgmma commit"
+        case instructions.GroupWait(pending, registers):
+            return f"wgmma wait until {pending} pending{_naming(registers)}"
+        case instructions.ProxyFence():
+            return "proxy fence"
+        case instructions.SignalInit(signal, arrivals):
+            return f"signal {signal} = phases of {arrivals} arrival{'s' * (arrivals != 1)}"
+        case instructions.SignalExpect(signal, nbytes):
+            return f"arrive at {signal}, expecting {nbytes} bytes"
+        case instructions.SignalArrive(signal):
+            return f"arrive at {signal}, once a warp"
+        case instructions.SignalWait(signal, parity):
+            return f"wait for {signal}, parity {parity}"
+        case instructions.BulkLoad(target, tensor_map, corner, signal):
+            return f"async bulk {_at(target)} = {_box(tensor_map, corner)}, reported to {signal}"
+        case instructions.BulkStore(source, tensor_map, corner):
+            return f"async bulk {_box(tensor_map, corner)} = {_at(source)}"
+        case instructions.BulkWait():
+            return "wait for bulk stores"
     raise AssertionError(f"no text for {type(statement).__name__}")
+
+
+def _at(address: Load) -> str:
+    return f"{address.source.name}[{address.indices[0]} :]"
+
+
+def _matrix(address: Load, layout: instructions.MatrixLayout | None) -> str:
+    if layout is None:
+        return _at(address)
+    panels = f", transposed, leading={layout.leading_bytes}" if layout.transposed else ""
+    return f"matrix({_at(address)}, swizzle={layout.swizzle}, stride={layout.stride_bytes}{panels})"
+
+
+def _box(tensor_map: TensorMap, corner: tuple[Index, ...]) -> str:
+    spans = (f"{start} :+ {extent}" for start, extent in zip(corner, tensor_map.box, strict=True))
+    return f"{tensor_map.buffer.name}[{', '.join(spans)}]"
+
+
+def _naming(registers: tuple[Buffer, ...]) -> str:
+    return f" ({', '.join(buffer.name for buffer in registers)})" if registers else ""
+
+
+def _role_head(role: Role) -> str:
+    registers = f", {role.registers} registers each" if role.registers else ""
+    return f"role {role.name} ({role.threads} threads{registers}):"
 
 
 def _loop_head(loop: For) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from nautilus.ir import dtypes
 from nautilus.ir.expr import (
+    APPROXIMATE,
     ARITHMETIC,
     BITWISE,
     COMPARISONS,
@@ -43,6 +44,7 @@ _WIDE_FLOATS = ("float64", "float32")
 _OPERAND_TYPES = {
     **dict.fromkeys(ARITHMETIC, _WIDE_FLOATS + _WIDE_INTEGERS),
     **dict.fromkeys((*FUNCTIONS, "div"), _WIDE_FLOATS),
+    **dict.fromkeys(APPROXIMATE, ("float32",)),
     **dict.fromkeys(BITWISE, _WIDE_INTEGERS),
     **dict.fromkeys(LOGICAL, ("bool",)),
     **dict.fromkeys((*COMPARISONS, "where", "cast", "shuffle_xor"), dtypes.ALL),

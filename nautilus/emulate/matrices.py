@@ -1,0 +1,131 @@
+"""The instructions of a whole warp: ldmatrix, stmatrix and mma, and the tensor cores' arithmetic.
+
+A fragment table has an entry for each register element and lane: its place in the matrix, counted row by row.
+The tables restate the figures of the PTX manual, and on purpose share nothing with the compiler's layouts.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from nautilus.emulate.batch import Mask
+from nautilus.emulate.expressions import Frame, Step, Translator
+from nautilus.emulate.semantics import Value
+from nautilus.ir import dtypes
+from nautilus.ir.instructions import LoadMatrices, StoreMatrices, WarpMultiply
+
+WARP = 32
+DEPTH_BYTES = 32  # of one multiplication, along k
+_ROW_BYTES = 16
+_TF32_BITS = np.uint32(0xFFFFE000)
+_FLOAT32_BITS = np.uint64(0xFFFFFFFFE0000000)  # of a float64
+
+
+def _coordinates(elements: int, lanes: int) -> tuple[Value, Value, Value, Value]:
+    """The element's number; and the lane's warp, its group of four, and its place in that."""
+    element, lane = np.ogrid[:elements, :lanes]
+    return element, lane // WARP, lane % WARP // 4, lane % 4
+
+
+@cache
+def a_fragment(size: int, lanes: int = WARP) -> Value:
+    """In a matrix of m × k elements of `size` bytes."""
+    packed = 4 // size
+    element, warp, group, member = _coordinates(4 * packed, lanes)
+    register = element // packed
+    row = 16 * warp + group + 8 * (register % 2)
+    return row * 8 * packed + (member + 4 * (register // 2)) * packed + element % packed
+
+
+@cache
+def _b_fragment(size: int) -> Value:
+    """In a matrix of 8 × k, which is B transposed."""
+    packed = 4 // size
+    element, _, group, member = _coordinates(2 * packed, WARP)
+    return group * 8 * packed + (member + 4 * (element // packed)) * packed + element % packed
+
+
+@cache
+def accumulator_fragment(columns: int, lanes: int = WARP) -> Value:
+    element, warp, group, member = _coordinates(columns // 2, lanes)
+    row = 16 * warp + group + 8 * (element // 2 % 2)
+    return row * columns + 8 * (element // 4) + 2 * member + element % 2
+
+
+def assemble(registers: Value, fragment: Value, columns: int) -> Value:
+    """From (element, team, lane) to (team, row, column), where a team is a warp or a warpgroup."""
+    matrices = np.empty((registers.shape[1], fragment.size), registers.dtype)
+    matrices[:, fragment] = registers.swapaxes(0, 1)
+    return matrices.reshape(len(matrices), -1, columns)
+
+
+def distribute(matrices: Value, fragment: Value) -> Value:
+    """The reverse of `assemble`."""
+    return matrices.reshape(len(matrices), -1).take(fragment, axis=1).swapaxes(0, 1)
+
+
+def multiply_add(a: Value, b_transposed: Value, accumulator: Value) -> Value:
+    """The products and their sum are exact, and the result is cut toward zero, not rounded."""
+    total = _factor(a) @ _factor(b_transposed).swapaxes(-1, -2) + accumulator
+    return (total.view(np.uint64) & _FLOAT32_BITS).view(np.float64).astype(np.float32)
+
+
+def _factor(matrix: Value) -> Value:
+    if matrix.dtype == np.float32:
+        matrix = (matrix.view(np.uint32) & _TF32_BITS).view(np.float32)
+    return matrix.astype(np.float64)
+
+
+def warp_multiply(statement: WarpMultiply, translator: Translator) -> Step:
+    size, origin = dtypes.size_of(statement.a.dtype), statement.origin
+    accumulator, sums = translator.address(statement.accumulator), accumulator_fragment(8)
+    operands = (
+        (translator.address(statement.a), a_fragment(size), DEPTH_BYTES // size),
+        (translator.address(statement.b), _b_fragment(size), DEPTH_BYTES // size),
+        (accumulator, sums, 8),
+    )
+
+    def step(frame: Frame, mask: Mask) -> None:
+        batch, matrices = frame.batch, []
+        batch.teams(WARP, mask, "an mma", origin)
+        for address, fragment, columns in operands:
+            memory, offset = address(frame, mask)
+            registers = batch.stack(memory.read_run(offset, len(fragment), mask, origin))
+            matrices.append(assemble(registers.reshape(len(fragment), -1, WARP), fragment, columns))
+        memory, offset = accumulator(frame, mask)
+        results = distribute(multiply_add(*matrices), sums).reshape(-1, *batch.shape)
+        memory.write_run(offset, results, mask, origin)
+
+    return step
+
+
+def move_matrices(statement: LoadMatrices | StoreMatrices, translator: Translator) -> Step:
+    loading, origin = isinstance(statement, LoadMatrices), statement.origin
+    name, verb = ("an ldmatrix", "reads") if loading else ("an stmatrix", "writes")
+    registers, row = translator.address(statement.registers), translator.address(statement.row)
+    size = dtypes.size_of(statement.row.dtype)
+    packed = 4 // size
+    element, _, group, member = _coordinates(statement.count * packed, WARP)
+    across = member * packed + element % packed
+    rows, columns = np.broadcast_arrays(*((across, group) if statement.transposed else (group, across)))
+    givers = 8 * (element // packed) + rows  # the lane that gives the address of each element's row
+
+    def step(frame: Frame, mask: Mask) -> None:
+        batch, shared = frame.batch, frame.shared(statement.row)
+        batch.teams(WARP, mask, name, origin)
+        giving = np.arange(batch.shape[1])[None] % WARP < 8 * statement.count
+        giving = giving if mask is None else giving & mask
+        starts = row(frame, giving)[1]
+        shared.check_alignment(verb, starts, _ROW_BYTES // size, giving, origin)
+        starts = batch.spread(shared.run_in_bounds(verb, starts, _ROW_BYTES // size, giving, origin))
+        offsets = starts.reshape(-1, WARP).take(givers, axis=1) + columns
+        offsets = offsets.swapaxes(0, 1).reshape(-1, *batch.shape)
+        local, slot = registers(frame, mask)
+        if loading:
+            local.write_run(slot, shared.gather(offsets, mask, origin), mask, origin)
+        else:
+            shared.scatter(
+                offsets, batch.stack(local.read_run(slot, len(givers), mask, origin)), mask, origin
+            )
+
+    return step
