@@ -1,9 +1,9 @@
 r"""A launch's memory traffic as formulas in its tile sizes, derived from Tile IR.
 
 A statement moves one element for each point of its tile, each iteration of the loops around it, and each
-block. The subscripts say what those extents are made of: in `A[i_block * 128 + i, ...]` the block index steps
-by a tile B_i along an axis N_i, so it has N_i / B_i values, and `i` has B_i. Multiplied out, the tile sizes
-that an operand does not use remain below the line, and that is reuse:
+block. The subscripts say what those extents are made of: in `A[i_block * 128 + i, ...]` `i` runs through a
+tile B_i of a dimension N_i, so the loops in that subscript have N_i / B_i values between them. Multiplied
+out, the tile sizes that an operand does not use remain below the line, and that is reuse:
 
     4 N_i N_j N_k / B_j  +  4 N_i N_j N_k / B_i
 
@@ -21,12 +21,15 @@ from typing import Any, Literal
 from nautilus.algebra.typeset import name_latex
 from nautilus.ir import dtypes, tile
 from nautilus.ir.expr import Load
-from nautilus.ir.index import Index, Quotient, Var
+from nautilus.ir.index import Var
 from nautilus.ir.layout import Layout, thread_digits
 from nautilus.ir.tensor import Tensor
 from nautilus.ir.tile import Assign, Body, Pipeline, Serial, Tile, TileKernel
 
 Level = Literal["dram", "global", "shared"]
+_HALO = 8  # elements at most
+_OVERHANG = 1.25  # at most so many more tiles than fill a tensor are put down to its edges
+_GROUP_ROWS, _GROUP_THREADS = 64, 128  # of one wgmma
 _MEANINGS = {"N": "the extent of {}", "B": "a block's tile along {}", "T": "a thread's tile along {}"}
 
 
@@ -72,15 +75,15 @@ def traffic_formulas(kernel: TileKernel) -> dict[Level, Formula]:
     """For DRAM, each tensor once. For global and shared memory, what the threads read and write."""
     sizes = _Sizes(kernel)
     totals: dict[Level, dict[tuple[str, bool], Any]] = {"dram": {}, "global": {}, "shared": {}}
-    for assign, loops in _assigns(kernel.body, tuple(kernel.blocks)):
-        points = math.prod(map(sizes.extent, (*loops, *assign.layout.places))) * sizes.replicas(assign)
+    for assign, loops in sizes.assigns.items():
         for access, writes in _accesses(assign):
             source = access.source
             key, element = (source.name, writes), dtypes.size_of(source.dtype)
             level: Level = "global" if isinstance(source, Tensor) else "shared"
-            totals[level][key] = totals[level].get(key, 0) + element * points
+            moved = element * sizes.visits(loops) * sizes.elements(assign, access)
+            totals[level][key] = totals[level].get(key, 0) + moved
             if isinstance(source, Tensor):
-                totals["dram"][key] = element * math.prod(map(sizes.dimension, access.indices, source.shape))
+                totals["dram"][key] = element * sizes.whole(assign, access)
     return {level: sizes.formula(terms) for level, terms in totals.items()}
 
 
@@ -88,32 +91,46 @@ def _assigns(body: Body, loops: tuple[Var, ...]) -> Iterator[tuple[Assign, tuple
     for step in body:
         if isinstance(step, Assign):
             yield step, loops
-        elif isinstance(step, Serial | Pipeline):
-            copies = step.copies if isinstance(step, Pipeline) else ()
-            yield from _assigns((*copies, *step.body), (*loops, step.var))
+        elif isinstance(step, Serial):
+            # A loop in strides is shared out among the blocks, which between them visit each value once.
+            sharers = step.first.vars if step.step > 1 else frozenset()
+            inside = (*(loop for loop in loops if loop not in sharers), step.var)
+            yield from _assigns((*(step.copies if isinstance(step, Pipeline) else ()), *step.body), inside)
 
 
 def _accesses(assign: Assign) -> list[tuple[Load, bool]]:
     every = [*((load, False) for load in tile.reads(assign)), (assign.target, True)]
-    return [
-        (load, writes) for load, writes in every if isinstance(load.source, Tensor) or tile.is_shared(load)
-    ]
+    return [pair for pair in every if isinstance(pair[0].source, Tensor) or tile.is_shared(pair[0])]
 
 
-def _sums(subscript: Index) -> Iterator[list[tuple[Var, Fraction]]]:
-    """The variables of each sum in a subscript, largest stride first. `i // 8` has a stride of 1/8."""
-    digits = []
-    for atom, weight in subscript.terms:
-        match atom:
-            case Var():
-                digits.append((atom, Fraction(abs(weight))))
-            case Quotient(Index(atom=Var() as var), divisor):
-                digits.append((var, Fraction(abs(weight), divisor)))
-            case _:
-                for operand in atom.operands:
-                    yield from _sums(operand)
-    if digits:
-        yield sorted(digits, key=lambda digit: (-digit[1], -digit[0].extent))
+@dataclass(frozen=True)
+class _Span:
+    """Some dimensions of an access, with the tile's axes and the loops that together run through them."""
+
+    dimensions: tuple[int, ...]
+    axes: tuple[Var, ...]
+    loops: frozenset[Var]
+
+
+def _spans(assign: Assign, access: Load) -> list[_Span]:
+    """Dimensions that share an axis, as those of a fused one do, are one span."""
+    spans: list[_Span] = []
+    for dimension, subscript in enumerate(access.indices):
+        joined = [span for span in spans if subscript.vars & set(span.axes)]
+        dimensions = (*(number for span in joined for number in span.dimensions), dimension)
+        used = frozenset[Var]().union(*(access.indices[number].vars for number in dimensions))
+        axes = tuple(axis for axis in assign.layout.places if axis in used)
+        spans = [*(span for span in spans if span not in joined), _Span(dimensions, axes, used - set(axes))]
+    return spans
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """`loops` step through `tiles` tiles, which is `expression` in the sizes."""
+
+    loops: frozenset[Var]
+    tiles: int
+    expression: Any
 
 
 class _Sizes:
@@ -123,54 +140,99 @@ class _Sizes:
         import sympy
 
         self.sympy, self.kernel = sympy, kernel
-        self.assigns = [assign for assign, _ in _assigns(kernel.body, ())]
-        self.axes = {axis for assign in self.assigns for axis in assign.layout.places}
+        self.assigns = dict(_assigns(kernel.body, tuple(kernel.blocks)))
         self.sizes: dict[tuple[str, str, int], Size] = {}
-        self.extents: dict[object, Any] = {}  # by loop variable, or by a tile axis's name and extent
-        self.steps: dict[Var, tuple[Any, Fraction]] = {}
-        # The output's subscripts come first, since they are the ones that the schedule split.
-        accesses = [pair for assign in self.assigns for pair in _accesses(assign)]
-        for access, _ in sorted(accesses, key=lambda pair: (tile.is_shared(pair[0]), not pair[1])):
-            source = access.source
-            for number, subscript in enumerate(access.indices):
-                for digits in _sums(subscript):
-                    self.learn(digits, source.axes[number] if isinstance(source, Tile) else None)
+        self.tilings: list[_Tiling] = []
+        self.extents: dict[tuple[str, int], Any] = {}  # of tiles' axes
+        self.twins = {  # an axis that covers a dimension of a tile is that dimension
+            subscript.atom: dimension
+            for assign in self.assigns
+            for load in (assign.target, *tile.reads(assign))
+            if isinstance(load.source, Tile)
+            for subscript, dimension in zip(load.indices, load.source.axes, strict=True)
+            if isinstance(subscript.atom, Var) and subscript.atom.extent == dimension.extent
+        }
+        # The output comes first, since its axes are the ones that the schedule split; then plain subscripts.
+        accesses = [(assign, *pair) for assign in self.assigns for pair in _accesses(assign)]
+        accesses.sort(key=lambda x: (tile.is_shared(x[1]), not x[2], -len(_spans(x[0], x[1]))))
+        for assign, access, _ in accesses:
+            for span in _spans(assign, access):
+                self.learn(access, span)
 
-    def key(self, var: Var) -> object:
-        return (var.name, var.extent) if var in self.axes else var
+    def key(self, axis: Var) -> tuple[str, int]:
+        return self.twins.get(axis, axis).name, axis.extent
 
-    def extent(self, var: Var) -> Any:
-        return self.extents.get(self.key(var), self.sympy.Integer(var.extent))
+    def extent(self, axis: Var) -> Any:
+        """An axis that is a little longer than a tile of its name is that tile with a halo."""
+        name, extent = self.key(axis)
+        shorter = [
+            known for other, known in self.extents if other == name and known <= extent <= known + _HALO
+        ]
+        if not shorter:
+            return self.sympy.Integer(extent)
+        return self.extents[name, max(shorter)] + (extent - max(shorter))
 
-    def learn(self, digits: list[tuple[Var, Fraction]], within: Var | None) -> None:
-        """Each digit spans one step of the digit above it; the first spans the axis, or the tile `within`."""
-        unit = min((stride for var, stride in digits if var in self.axes), default=Fraction(1))
-        name = min((var for var, _ in digits), key=lambda var: (var not in self.axes, len(var.name))).name
-        above: tuple[Any, Fraction] | None = None
-        if within:
-            above = self.extents.get((within.name, within.extent), within.extent), within.extent / unit
-        for var, weight in digits:
-            stride = weight / unit
-            if self.key(var) not in self.extents:
-                step = self.symbol("B", name, int(stride)) if stride > 1 and not within else stride
-                self.steps[var] = step, stride
-                self.extents[self.key(var)] = self.span(var, stride, above, name) / self.sympy.S.One / step
-            step, own_stride = self.steps.get(var, (stride, stride))
-            above = step * (stride / own_stride), stride
+    def learn(self, access: Load, span: _Span) -> None:
+        source = access.source
+        assert isinstance(source, Tensor | Tile)
+        known = [axis for axis in span.axes if self.extent(axis).free_symbols]
+        size = math.prod(source.shape[number] for number in span.dimensions)
+        covered = math.prod(axis.extent for axis in span.axes)
+        if known or not size or (isinstance(source, Tile) and not span.loops):
+            return
+        visits = math.prod(loop.extent for loop in span.loops)
+        least = -(-size // covered)
+        shares = range(visits // least, int(visits / least / _OVERHANG), -1)
+        tiles = next((visits // share for share in shares if visits % share == 0), None)
+        if tiles is None or (tiles == 1 and not span.axes):
+            return
+        if isinstance(source, Tile):
+            whole = math.prod(self.extent(source.axes[number]) for number in span.dimensions)
+            if tiles * covered == size:
+                self.tilings.append(_Tiling(span.loops, tiles, whole / self.sympy.Integer(covered)))
+            return
+        whole = self.symbol("N", self.name(access, span), tiles * covered)
+        for axis in span.axes:
+            alone = tiles == 1 and len(span.axes) == 1
+            self.extents[self.key(axis)] = whole if alone else self.symbol("B", *self.key(axis))
+        self.tilings.append(_Tiling(span.loops, tiles, whole / math.prod(map(self.extent, span.axes))))
 
-    def span(self, var: Var, stride: Fraction, above: tuple[Any, Fraction] | None, name: str) -> Any:
-        reach = stride * var.extent
-        if above and above[1] > 1 and (reach == above[1] or (var in self.axes and reach > above[1])):
-            return above[0] + (reach - above[1])  # with any halo
-        if above and above[1] > 1 and above[1] % reach == 0:
-            return reach
-        return self.symbol("N", var.name if above else name, int(reach)) if reach.denominator == 1 else reach
+    def name(self, access: Load, span: _Span) -> str:
+        if not span.axes:
+            first = min((loop.name for loop in span.loops), default="")
+            return self.kernel.labels.get(access.indices[span.dimensions[0]], first)
+        names = sorted(self.key(axis)[0] for axis in span.axes)
+        return "_".join(name for name in names if not any(name.startswith(f"{other}_") for other in names))
 
-    def dimension(self, subscript: Index, size: int) -> Any:
-        names = {var.name for var in subscript.vars}
-        known = (each for (letter, axis, _), each in self.sizes.items() if letter == "N" and axis in names)
-        found = next((each for each in known if each.value == size), None)
-        return self.sympy.Symbol(found.name, positive=True) if found else self.sympy.Integer(size)
+    def visits(self, loops: tuple[Var, ...]) -> Any:
+        """How many times a statement within these loops runs, over all blocks."""
+        left, product = math.prod(loop.extent for loop in loops), self.sympy.S.One
+        for tiling in sorted(self.tilings, key=lambda x: (-len(x.loops), x.expression.is_Symbol)):
+            if tiling.loops <= set(loops) and left % tiling.tiles == 0:
+                product, left = product * tiling.expression, left // tiling.tiles
+        return product * left
+
+    def elements(self, assign: Assign, access: Load) -> Any:
+        """How many one block moves each time."""
+        if assign.instruction != "wgmma":
+            return math.prod(map(self.extent, assign.layout.places)) * self.replicas(assign)
+        # The tensor cores read the right operand for every 64 rows, and the left for every group of columns.
+        rows, columns, depth = assign.layout.places
+        if columns in access.vars:
+            return self.extent(depth) * self.extent(columns) * self.extent(rows) / _GROUP_ROWS
+        digits = thread_digits([assign.layout.places[columns]])
+        groups = math.prod(digit.extent for digit in digits if digit.step >= _GROUP_THREADS)
+        return self.extent(depth) * self.extent(rows) * groups
+
+    def whole(self, assign: Assign, access: Load) -> Any:
+        """The elements of the tensor."""
+        assert isinstance(access.source, Tensor)
+        product = self.sympy.S.One
+        for span in _spans(assign, access):
+            size = math.prod(access.source.shape[number] for number in span.dimensions)
+            name = self.name(access, span)
+            product *= self.symbol("N", name, size) if ("N", name, size) in self.sizes else size
+        return product
 
     def replicas(self, assign: Assign) -> Any:
         """How many threads read each element into registers of their own."""
@@ -185,7 +247,7 @@ class _Sizes:
             digits = thread_digits([place])
             along = math.prod(digit.extent for digit in digits)
             if along > 1 and not set(digits) & set(own) and left % along == 0 and axis.extent % along == 0:
-                factor *= self.extent(axis) / self.symbol("T", axis.name, axis.extent // along)
+                factor *= self.extent(axis) / self.symbol("T", self.key(axis)[0], axis.extent // along)
                 left /= along
         return factor * left
 

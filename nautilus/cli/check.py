@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Literal
 
 import typer
 
-from nautilus.cli import subject
+from nautilus.cli import stability, subject
 from nautilus.cli.output import say, say_json, say_table
 from nautilus.errors import CheckError, LimitError
 
 if TYPE_CHECKING:
-    from nautilus.emulate import Coverage
-    from nautilus.emulate.semantics import Value
     from nautilus.ir.thread import Module
 
-_QUICK_WORK, _BEARABLE_WORK = 3e9, 3e10  # in the emulator's units
 _NO_NVRTC = "NVRTC is not installed. `nautilusc doctor` says how to add it."
 
 
@@ -36,76 +32,42 @@ def check(
     tf32: subject.Tf32 = False,
     strict: subject.Strict = False,
     disable: subject.Disable = None,
+    section: stability.Sections = None,
+    quick: stability.Quick = False,
     as_json: subject.Json = False,
 ) -> None:
-    """Check a kernel in the emulator, the compiler and on the GPU."""
+    """Check a kernel in the emulator, the compiler and on the GPU, and report on its stability."""
     from nautilus.lower import lower
 
     given = subject.load_subject(file, size, target, tf32, strict, disable)
     chosen = given.choose_schedule(schedule)
     module = lower(chosen.schedule, given.program.args, given.target).module
+    examined = stability.examine(given, chosen, section, quick)
     verdicts = [_in_emulator(given, module), *_on_hardware(given, chosen)]
     passed = all(verdict.result != "failed" for verdict in verdicts)
-    if as_json:
-        say_json(chosen.to_json() | {"passed": passed, "checks": [asdict(verdict) for verdict in verdicts]})
-    else:
+    if not as_json:
         say(f"{file.name} for the {given.target.title}, with {chosen.description}.\n")
         say_table(["Check", "Result", "Detail"], [[*asdict(verdict).values()] for verdict in verdicts])
+    report = {}
+    for found in examined if passed else ():  # of a kernel that is wrong as it is, there is no more to say
+        report[found.name], passed = found.to_json(), passed and found.result != "failed"
+        if not as_json:
+            stability.say_findings(found)
+    if as_json:
+        checks = [asdict(verdict) for verdict in verdicts]
+        say_json(chosen.to_json() | {"passed": passed, "checks": checks, "stability": report})
     raise typer.Exit(0 if passed else 1)
 
 
 def _in_emulator(given: subject.Subject, module: Module) -> Verdict:
-    import numpy as np
-
     from nautilus import emulate
 
-    program, options = given.program, given.options
     try:
-        inputs = emulate.sample_inputs(program)
-        outputs = [np.full(output.shape, emulate.poison(output.dtype)) for output in program.outputs]
-        coverage = _emulate(module, [*inputs, *outputs])
-        expectations = emulate.expect(program, inputs, tf32=options.tf32, strict=options.strict)
-        filled = [pair for pair in zip(outputs, expectations, strict=True) if pair[0].size]
-        compared = 0
-        for (output, expected), computed in zip(
-            filled, [c for c in coverage.computed if c.size], strict=True
-        ):
-            kept = computed.ravel()[expected.places]
-            places, values, tolerance = expected.places[kept], expected.values[kept], expected.tolerance[kept]
-            replace(expected, places=places, values=values, tolerance=tolerance).verify(
-                output.ravel()[places]
-            )
-            compared += len(places)
+        return Verdict("emulator", "passed", emulate.check(given.program, module, given.options.tf32))
     except CheckError as error:
         return Verdict("emulator", "failed", str(error))
     except LimitError as error:
         return Verdict("emulator", "skipped", str(error))
-    except MemoryError:
-        return Verdict(
-            "emulator", "skipped", "The tensors do not fit this machine's memory. Use smaller sizes."
-        )
-    blocks = f"No race or stray access in {coverage.blocks_run:,} of {coverage.blocks:,} blocks"
-    agreement = f"{compared:,} elements agree with the reference"
-    if filled and not compared:
-        agreement = (
-            "values were not compared, since these blocks need the results of others (use smaller sizes)"
-        )
-    return Verdict("emulator", "passed", f"{blocks}; {agreement}.")
-
-
-def _emulate(module: Module, arrays: list[Value]) -> Coverage:
-    """As much of the grid as is quick."""
-    from nautilus import emulate
-    from nautilus.emulate.plan import plan_launches
-
-    # Part of a later launch has no values to compare unless the earlier launches ran whole.
-    most_work = _BEARABLE_WORK if len(module.launches) > 1 else _QUICK_WORK
-    with contextlib.suppress(LimitError):
-        if sum(plan.work for plan in plan_launches(module, None)) <= most_work:
-            return emulate.run(module, arrays)
-    with contextlib.suppress(LimitError):
-        return emulate.run(module, arrays, "edges")
-    return emulate.run(module, arrays, "last")
 
 
 def _on_hardware(given: subject.Subject, chosen: subject.Chosen) -> list[Verdict]:

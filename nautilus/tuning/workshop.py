@@ -16,7 +16,7 @@ from nautilus.tuning.problem import options_of, program_of, replay, target_of
 from nautilus.tuning.records import Knobs, LaunchUse, Problem, Trace
 
 INPUT_SEED = 0
-_KERNEL_NAME = "candidate"
+KERNEL_NAME = "candidate"
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,12 @@ class Workshop:
 
     def _generate(self, schedule: Schedule) -> tuple[Module, codegen.Source]:
         module = lower(schedule, self._program.args, self._target).module
-        return module, codegen.print_module(module, _KERNEL_NAME, self._target)
+        return module, codegen.print_module(module, KERNEL_NAME, self._target)
 
 
 def code_digest(module: Module, target: Target) -> str:
     """What `Trial.digest` would be for this module."""
-    return _digest(module, codegen.print_module(module, _KERNEL_NAME, target))
+    return _digest(module, codegen.print_module(module, KERNEL_NAME, target))
 
 
 def _digest(module: Module, source: codegen.Source) -> str:

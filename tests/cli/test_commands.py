@@ -73,7 +73,7 @@ def test_a_printed_schedule_can_be_given_back(nautilusc):
 
 
 def test_check_passes_a_right_kernel(nautilusc):
-    report = nautilusc("check", "product.nt", *ABSENT, "--json").json
+    report = nautilusc("check", "product.nt", *ABSENT, "--quick", "--json").json
     assert [check["result"] for check in report["checks"]] == ["passed", "passed", "skipped"]
     assert "1,024 elements agree" in report["checks"][0]["detail"]
 
@@ -100,9 +100,9 @@ def test_check_fails_a_wrong_kernel(nautilusc, monkeypatch):
 
 @pytest.mark.gpu
 def test_check_tune_and_doctor_use_the_gpu(nautilusc):
-    assert [check["result"] for check in nautilusc("check", "product.nt", "--json").json["checks"]] == [
-        "passed"
-    ] * 3
+    assert [
+        check["result"] for check in nautilusc("check", "product.nt", "--quick", "--json").json["checks"]
+    ] == ["passed"] * 3
     tuned = nautilusc("tune", "product.nt", "--trials", 8, "--json").json
     assert (tuned["timing"], tuned["outcomes"]) == ("measured", {"ok": 8})
     assert {"part": "Kernel", "state": "ok"}.items() <= nautilusc("doctor", "--json").json["findings"][

@@ -1,0 +1,5 @@
+import sys
+
+from nautilus.stability.once import main
+
+main(sys.argv[1])

@@ -1,0 +1,151 @@
+"""The work on one case. These functions run in the lab's child processes."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from nautilus import analysis, emulate, runtime, tuning
+from nautilus.auto import Space
+from nautilus.emulate.semantics import Value
+from nautilus.errors import CheckError, LimitError
+from nautilus.ir import thread_verify
+from nautilus.runtime import DeviceArray, Executable
+from nautilus.stability.subject import Case
+from nautilus.tuning.bench import Bench
+from nautilus.tuning.records import Knobs, Problem
+from nautilus.tuning.workshop import INPUT_SEED, Binary, Built, Workshop
+
+_SLOW_US = 50_000  # a kernel that takes longer is timed once
+_REPEATS, _REPEATING_SECONDS = 21, 20
+_FLUSHED_L2S = 3  # writing this many times its size leaves nothing else in L2
+
+
+def build(case: Case) -> Built:
+    return Workshop(case.problem).build(case.trace)
+
+
+def build_point(problem: Problem, knobs: Knobs) -> Built:
+    return build(case_at(problem, knobs))
+
+
+def case_at(problem: Problem, knobs: Knobs) -> Case:
+    program, target = tuning.program_of(problem), tuning.target_of(problem)
+    return Case(problem, Space(program.outputs, target, tuning.options_of(problem)).schedule(knobs).to_json())
+
+
+def estimate_us(case: Case) -> float:
+    return analysis.estimate(case.lower().module, tuning.target_of(case.problem)).time_us
+
+
+def check_in_emulator(case: Case) -> str | None:
+    """How much was checked; None if the kernel is too much for the emulator."""
+    module = case.lower().module
+    thread_verify.verify(module)
+    try:
+        return emulate.check(case.program, module, case.problem.tf32)
+    except LimitError:
+        return None
+
+
+def expectations(problem: Problem) -> list[emulate.Expected]:
+    return Workshop(problem).expect()
+
+
+def emulated_values(case: Case, expected: list[emulate.Expected]) -> list[Value]:
+    outputs = [np.full(output.shape, emulate.poison(output.dtype)) for output in case.program.outputs]
+    emulate.run(case.lower().module, [*emulate.sample_inputs(case.program, INPUT_SEED), *outputs])
+    return [output.ravel()[x.places] for output, x in zip(outputs, expected, strict=True)]
+
+
+# On the GPU
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that can be done for a case before it takes the GPU."""
+
+    problem: Problem
+    binary: Binary
+    expected: list[emulate.Expected]
+
+
+def prepare(case: Case) -> Prepared:
+    return Prepared(case.problem, _binary(case), expectations(case.problem))
+
+
+def _binary(case: Case) -> Binary:
+    built = build(case)
+    if not all(launch.occupancy for launch in built.launches):
+        raise LimitError("A block does not fit an SM.")
+    assert built.binary is not None  # the lab has a GPU only where it has a compiler
+    return built.binary
+
+
+_BENCHES: dict[str, Bench] = {}
+
+
+def measure_us(prepared: Prepared) -> float:
+    """Raises CheckError for a wrong result."""
+    if prepared.problem.key not in _BENCHES:
+        _BENCHES.clear()  # frees the memory first
+        _BENCHES[prepared.problem.key] = Bench(prepared.problem)
+    return _BENCHES[prepared.problem.key].measure(prepared.binary, prepared.expected, _SLOW_US).median_us
+
+
+def check_on_gpu(prepared: Prepared) -> bool:
+    """An empty kernel launches nothing, so there is nothing to time or to check."""
+    if prepared.binary.plan.launches:
+        measure_us(prepared)
+    return True
+
+
+class OnDevice:
+    """A kernel with its sample inputs."""
+
+    def __init__(self, case: Case) -> None:
+        binary, program = _binary(case), case.program
+        self._executable = Executable(binary.cubin, binary.plan)
+        self._inputs = [DeviceArray.upload(array) for array in emulate.sample_inputs(program, INPUT_SEED)]
+        self._outputs = [DeviceArray(output.shape, output.dtype) for output in program.outputs]
+
+    def launch(self) -> None:
+        self._executable.launch([array.pointer for array in (*self._inputs, *self._outputs)])
+
+    def outputs(self) -> list[Value]:
+        for output in self._outputs:
+            output.fill(emulate.poison(output.dtype.name))
+        self.launch()
+        return [output.download() for output in self._outputs]
+
+
+def measured_values(case: Case, expected: list[emulate.Expected]) -> list[Value]:
+    kernel = OnDevice(case)
+    first, second = kernel.outputs(), kernel.outputs()
+    for one, other, output in zip(first, second, expected, strict=True):
+        if one.tobytes() != other.tobytes():
+            raise CheckError(f"Two runs on the same inputs gave different bits in {output.name}.")
+    return [output.ravel()[x.places] for output, x in zip(first, expected, strict=True)]
+
+
+def repeated_times(case: Case) -> tuple[list[float], list[float]]:
+    """In µs, with a warm L2 and with a cold one. A cold time is what a call adds to the flush before it."""
+    kernel = OnDevice(case)
+    scratch = DeviceArray((_FLUSHED_L2S * tuning.target_of(case.problem).l2_bytes,), "uint8")
+
+    def flush() -> None:
+        scratch.fill(0)
+
+    def flush_and_launch() -> None:
+        flush()
+        kernel.launch()
+
+    warm, cold = list[float](), list[float]()
+    deadline = time.monotonic() + _REPEATING_SECONDS
+    while len(warm) < _REPEATS and time.monotonic() < deadline:
+        alone, flushing, both = runtime.time_us(kernel.launch, flush, flush_and_launch, rounds=1)
+        warm.append(alone.median_us)
+        cold.append(both.median_us - flushing.median_us)
+    return warm, cold
