@@ -66,7 +66,7 @@ def code(design: Design, height: int, fault: KernelFault | None) -> None:
     st.session_state.setdefault("level", "CUDA")
     level = (
         st.segmented_control(
-            "Level", levels, key="level", required=True, label_visibility="collapsed", size="small"
+            "Level", levels, key="level", required=True, wrap=True, label_visibility="collapsed", size="small"
         )
         or "CUDA"
     )

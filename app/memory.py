@@ -142,8 +142,8 @@ def _banks(access: WarpAccess, width: int) -> None:
 
 
 def _lanes_take(access: WarpAccess, width: int) -> str:
-    count = len(access.lanes)
-    return f"{words.counted(count, 'lane')} of {words.counted(width, 'byte')} {'takes' if count == 1 else 'take'}"
+    lanes = words.counted(len(access.lanes), "lane")
+    return f"{lanes} of {words.counted(width, 'byte')} {'takes' if len(access.lanes) == 1 else 'take'}"
 
 
 def _lanes(wanted: dict[int, list[int]], width: int, kind: str) -> str:

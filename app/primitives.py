@@ -10,12 +10,15 @@ import streamlit as st
 
 from app import glossary, state, steps, widgets, words
 from nautilus.errors import NautilusError
+from nautilus.ir.dtypes import FLOATS
 from nautilus.schedule import Schedule, Stage, Step
 from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS, VIRTUAL_THREAD
 from nautilus.schedule.primitive import primitives_of
 from nautilus.schedule.stage import SCOPES
+from nautilus.target.matrix_units import MATRIX_UNITS
 
 _WIDTH = 150
+_NAMED_CHOICES = {"scope": sorted(SCOPES, reverse=True), "instruction": [*MATRIX_UNITS], "dtype": [*FLOATS]}
 _LABELS = {"ivar": "loop", "var": "loop", "thread_ivar": "to"}  # where TVM's names say little
 
 
@@ -99,9 +102,7 @@ def _choices(
         return _stage_names(schedule) + ([] if of_stage or "Sequence" in kind else inputs)
     if "ThreadAxis" in kind:
         return [*BLOCK_UNITS, *THREAD_UNITS, VIRTUAL_THREAD]
-    if name == "scope":
-        return sorted(SCOPES, reverse=True)
-    return re.findall(r"'(\w+)'", kind) if "Literal" in kind else None
+    return _NAMED_CHOICES.get(name) or (re.findall(r"'(\w+)'", kind) if "Literal" in kind else None)
 
 
 def _control(key: str, parameter: inspect.Parameter, choices: list[str] | None) -> Any:
@@ -109,7 +110,7 @@ def _control(key: str, parameter: inspect.Parameter, choices: list[str] | None) 
     several = parameter.kind is parameter.VAR_POSITIONAL or "Sequence" in kind
     required = parameter.default is parameter.empty
     default = None if required else parameter.default
-    hint = "choose" if required else "optional"
+    hint = "choose" if required else "optional" if default in (None, (), "") else str(default)
     if choices is not None and several:
         return st.multiselect(
             label, choices, key=key, placeholder=hint, width=2 * _WIDTH + 8, select_all=False
@@ -117,7 +118,9 @@ def _control(key: str, parameter: inspect.Parameter, choices: list[str] | None) 
     if choices is not None:
         return st.selectbox(label, choices, 0 if required else None, key=key, placeholder=hint, width=_WIDTH)
     if several:
-        typed = st.text_input(label, key=key, placeholder="a, b" if "str" in kind else "1, 8", width=_WIDTH)
+        typed = st.text_input(
+            label, key=key, placeholder=hint if default else "a, b" if "str" in kind else "1, 8", width=_WIDTH
+        )
         return [
             int(part) if part.isdecimal() else part for part in re.findall(r"[^\s,\[\]\"']+", typed[:200])
         ]

@@ -7,6 +7,7 @@ from app.cells import Panel, Tone, cells
 from app.work import Design
 from nautilus.analysis import pictures
 from nautilus.analysis.pictures import Holding, Mark, Owner, Scene
+from nautilus.ir.thread import Launch, Roles
 
 _PLAY_SECONDS = 0.8
 _HEADINGS = {"global": "Global memory", "shared": "→ Shared memory", "local": "→ Registers"}
@@ -17,12 +18,12 @@ def stepper(design: Design, launch: int) -> None:
     number = 0
     with st.container(horizontal=True, vertical_alignment="center"):
         if len(scenes) > 1:
-            purposes = [scene.statement.assign.purpose for scene in scenes]
+            purposes = [f"{n}. {scene.statement.assign.purpose}" for n, scene in enumerate(scenes, 1)]
             number = st.selectbox(
                 "Reduction",
                 range(len(scenes)),
                 format_func=purposes.__getitem__,
-                width=320,
+                width=440,
                 label_visibility="collapsed",
             )
         scene = scenes[number]
@@ -36,12 +37,16 @@ def stepper(design: Design, launch: int) -> None:
             f"{order} Orange is what the [[block]] reads now, and green its [[thread]] {owner.thread}'s part."
         )
     st.fragment(_frame, run_every=_PLAY_SECONDS if playing else None)(design, scene, owner, playing)
+    _roles(design.lowered.module.launches[launch], design.target.warp_size)
 
 
 def _frame(design: Design, scene: Scene, owner: Owner, playing: bool) -> None:
     keys = [f"iteration-{depth}-{loop.name}-{loop.extent}" for depth, loop in enumerate(scene.loops)]
-    if playing:
-        st.session_state[keys[0]] = (st.session_state.get(keys[0], -1) + 1) % scene.loops[0].extent
+    if playing:  # the loop that brings in tiles, rather than that of a persistent block
+        depth = min(len(scene.statement.around.turns), len(keys) - 1)
+        st.session_state[keys[depth]] = (st.session_state.get(keys[depth], -1) + 1) % scene.loops[
+            depth
+        ].extent
     with st.container(horizontal=True, gap="large"):
         iteration = [
             st.slider(words.markdown(loop.name), 0, loop.extent - 1, key=key)
@@ -59,6 +64,22 @@ def _frame(design: Design, scene: Scene, owner: Owner, playing: bool) -> None:
         widgets.note(
             "The loop is a [[pipeline]]. The labels under a shared [[tile]] are its ring of buffers, "
             "and the pale orange cells in [[global memory]] are on their way into it."
+        )
+
+
+def _roles(launch: Launch, warp_size: int) -> None:
+    roles = [role for part in launch.body if isinstance(part, Roles) for role in part.roles]
+    if roles:
+        widgets.section(
+            "[[Warp]] roles", "The producer has the [[copy engine]] fill the ring, while the others compute."
+        )
+        widgets.facts(
+            widgets.Fact(
+                role.name.capitalize(),
+                words.counted(role.threads // warp_size, "warp"),
+                f"{role.registers} [[registers]] a thread" if role.registers else "",
+            )
+            for role in roles
         )
 
 

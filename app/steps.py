@@ -4,7 +4,7 @@ from functools import partial
 
 import streamlit as st
 
-from app import crosslinks, listing, state, widgets, words
+from app import crosslinks, glossary, listing, state, widgets, words
 from app.work import default_knobs
 from nautilus.errors import NautilusError
 
@@ -79,6 +79,7 @@ def knobs() -> None:
                 words.markdown(name),
                 widgets.bound(f"knob-{name}", point[name], partial(turn, name)),
             )
+            bound["help"] = glossary.KNOBS.get(name.rpartition(".")[2])
             if isinstance(choices[0], bool):
                 st.toggle(label, **bound)
             elif all(isinstance(choice, int) for choice in choices):

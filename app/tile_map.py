@@ -3,7 +3,6 @@
 import math
 from functools import lru_cache, partial
 
-import numpy as np
 import streamlit as st
 
 from app import widgets, words
@@ -12,41 +11,44 @@ from app.work import Design
 from nautilus.analysis import pictures
 from nautilus.analysis.pictures import Mapping, Mark, Picture, Reading, Statement, Zoom
 
+Subject = str | int  # the name of a result, or the position of a statement
+
 _PALE = 0.24
 
 
 def overview(design: Design, launch: int) -> None:
-    _draw(design, _mapping(design, launch, None), height=150)
+    _draw(design, _mapping(design, launch, design.lowered.tiles[launch].output.name), height=150)
 
 
 def explorer(design: Design, launch: int) -> None:
-    kernel = design.lowered.tiles[launch]
-    statements = _statements(design, launch)
+    kernel, statements = design.lowered.tiles[launch], _statements(design, launch)
+    results = dict.fromkeys(output.name for output in (kernel.output, *kernel.outputs))
+    by_threads = [number for number, statement in enumerate(statements) if not statement.by_engine]
 
-    def describe(number: int | None) -> str:
-        return f"The result, {kernel.output.name}" if number is None else statements[number].assign.purpose
+    def describe(subject: Subject) -> str:
+        if isinstance(subject, str):
+            return f"The result, {subject}"
+        return f"{subject + 1}. {statements[subject].assign.purpose}"
 
     with st.container(horizontal=True, gap="xsmall", vertical_alignment="bottom"):
-        choices = [None, *range(len(statements))]
-        explanation = (
-            "The result over the whole grid, or how one statement's tile is shared out within a block."
-        )
-        number = st.selectbox("Show", choices, format_func=describe, help=explanation, width=300)
-        mapping = _mapping(design, launch, number)
+        subjects: list[Subject] = [*results, *by_threads]
+        explanation = "A result over the whole grid, or how one statement's tile is shared out in a block."
+        subject = st.selectbox("Show", subjects, format_func=describe, help=explanation, width=340)
+        mapping = _mapping(design, launch, subject)
         view = zoom_of(design, mapping)
         _element_inputs(mapping, view)
         widgets.note("Or click any element below.", width="content")
     widgets.message(*_sentences(design, mapping, view))
     _draw(design, mapping, height=235)
-    if number is None:
+    if isinstance(subject, str):
         _inputs(design, mapping, view)
     else:
-        _digits(design, statements[number])
+        _digits(design, statements[subject])
 
 
 def chosen_owner(design: Design, launch: int) -> pictures.Owner:
     """Of the result's element that the visitor chose last."""
-    return zoom_of(design, _mapping(design, launch, None)).owner
+    return zoom_of(design, _mapping(design, launch, design.lowered.tiles[launch].output.name)).owner
 
 
 def zoom_of(design: Design, mapping: Mapping) -> Zoom:
@@ -77,11 +79,10 @@ def _sentences(design: Design, mapping: Mapping, view: Zoom) -> tuple[str, str]:
     position = f"threadIdx is {view.owner.thread_index(mapping.kernel)}"
     if not mapping.spans_grid:
         return f"In each block, {thread} has {element}.", f"Its {position}. Others may hold copies."
-    block = _block_number(mapping, view)
-    return (
-        f"{element} is written by {thread} of block {block}.",
-        f"blockIdx is {view.owner.block}, and {position}.",
-    )
+    details = f"blockIdx is {view.owner.block}, and {position}."
+    details += " It goes through shared memory, and the copy engine stores it." * mapping.by_engine
+    details += " The block is persistent: this is one of its tiles." * bool(mapping.turns)
+    return f"{element} is written by {thread} of block {_block_number(mapping, view)}.", details
 
 
 def _block_number(mapping: Mapping, view: Zoom) -> int:
@@ -118,7 +119,7 @@ def _draw(design: Design, mapping: Mapping, height: int) -> None:
     if view.grid:
         blocks = math.prod(kernel.grid)
         caption = f"{kernel.output.name} in {words.counted(blocks, 'block')}"
-        title = "Grid" if len(np.unique(view.grid.cells)) >= blocks else "Grid, sampled"
+        title = "Grid, sampled" if view.sampled else "Grid"
         panels.insert(
             0, Panel(title, caption, view.grid, ("grid", _PALE), {block: ("block", 1)}, "block", level="grid")
         )
@@ -171,11 +172,12 @@ def _statements(design: Design, launch: int) -> list[Statement]:
 
 
 @lru_cache(maxsize=64)
-def _mapping(design: Design, launch: int, statement: int | None) -> Mapping:
-    if statement is not None:
-        return pictures.layout_mapping(_statements(design, launch)[statement])
+def _mapping(design: Design, launch: int, subject: Subject) -> Mapping:
+    if isinstance(subject, int):
+        return pictures.layout_mapping(_statements(design, launch)[subject])
     kernel = design.lowered.tiles[launch]
-    return pictures.output_mapping(kernel, pictures.axis_names(design.schedule.names)[kernel.output.name])
+    output = next(output for output in kernel.outputs if output.name == subject)
+    return pictures.output_mapping(kernel, output, pictures.axis_names(design.schedule.names)[subject])
 
 
 _zoom = lru_cache(maxsize=32)(pictures.zoom)

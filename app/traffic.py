@@ -9,7 +9,7 @@ from app import gauges, theme, widgets, words
 from app.bars import Bar, bars
 from app.work import Design
 from nautilus import analysis
-from nautilus.algebra.traffic import Size
+from nautilus.algebra.traffic import Size, Term
 from nautilus.algebra.typeset import name_latex
 from nautilus.analysis import Traffic
 from nautilus.analysis.cost import LIMITERS
@@ -53,15 +53,17 @@ def _level(level: Traffic, most: float, tried: Mapping[str, int]) -> None:
         )
         if not formula.terms:
             return
-        terms = (
-            rf"\underbrace{{{term.latex}}}_{{\text{{{'write' if term.writes else 'read'} }}{name_latex(term.buffer)}}}"
-            for term in formula.terms
-        )
+        terms = map(_labelled, formula.terms)
         st.latex(
             rf"\displaystyle {' + '.join(terms)} = \text{{{words.size(formula.bytes)}}}", width="content"
         )
         if (changed := formula.at(tried)) != formula.bytes:
             widgets.note(f"With the tile sizes that you are trying: {words.size(changed)}.")
+
+
+def _labelled(term: Term) -> str:
+    verb = "write" if term.writes else "read"
+    return rf"\underbrace{{{term.latex}}}_{{\text{{{verb} }}{name_latex(term.buffer)}}}"
 
 
 def _sizes(sizes: Sequence[Size]) -> dict[str, int]:

@@ -30,6 +30,7 @@ def launch_choice(design: Design) -> int | None:
             names,
             key="launch",
             required=True,
+            wrap=True,
             format_func=words.markdown,
             on_change=lambda: st.session_state.update({"launch-name": st.session_state.launch}),
             label_visibility="collapsed",

@@ -14,7 +14,7 @@ function element(tag, className = "", text = "") {
 class Sheet {
   constructor(panel) {
     const [rows, columns] = panel.starts.map((starts) => starts.length);
-    const folds = panel.noun && panel.steps[0] * panel.steps[1] === 1 && columns > 12 * rows;
+    const folds = panel.noun && panel.steps[0] * panel.steps[1] === 1 && rows <= 4 && columns > 12 * rows;
     this.panel = panel;
     this.across = folds ? 2 ** Math.ceil(Math.log2(Math.max(8, Math.sqrt(rows * columns)))) : columns;
     this.linesPerRow = Math.ceil(columns / this.across);
@@ -57,8 +57,9 @@ class Sheet {
     const { steps, starts } = this.panel;
     const [down, across] = [this.down * steps[0], this.across * steps[1]];
     const aspect = Math.min(Math.max(across / down, 0.4), down === 1 ? Infinity : 5);
-    let wide = Math.min(width, height * aspect, across * LARGEST_CELL);
-    const high = down === 1 ? Math.max(Math.min(wide / aspect, LARGEST_CELL), 18) : Math.min(wide / aspect, down * LARGEST_CELL);
+    const [boxWidth, boxHeight] = [Math.min(width, height * aspect), Math.min(height, width / aspect)];
+    const high = Math.min(Math.max(boxHeight, 18), down * LARGEST_CELL);
+    let wide = Math.min(boxWidth, across * LARGEST_CELL);
     if (this.panel.noun && across === this.across) wide = Math.max(wide, Math.min(across * 21, wide * 2, width)); // for the numbers
     const edges = (count, length, side) => {
       const jumps = this.folded || steps[side] > 1 ? [] : starts[side].map((start, at) => at > 0 && start - starts[side][at - 1] > steps[side]);
@@ -137,7 +138,7 @@ function paint(canvas, sheet, room, mostHeight) {
     const least = strong ? 2 : 0;
     Object.assign(pen, { fillStyle: colour(name), globalAlpha: striped ? opacity * 1.5 : opacity });
     pen.fillRect(x, y, Math.max(wide - seam(wide), least), Math.max(high - seam(high), least));
-    if (panel.noun && high >= 11 && wide >= 3 + 5.4 * digits) {
+    if (panel.noun && high >= 11 && wide >= 1.5 + 5.3 * digits) {
       Object.assign(pen, { fillStyle: opacity > 0.8 ? "#10141c" : ink, globalAlpha: strong ? 1 : 0.8 });
       pen.fillText(number, x + wide / 2 - 0.5, y + high / 2);
     }

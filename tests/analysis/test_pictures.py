@@ -5,14 +5,14 @@ import itertools
 import numpy as np
 import pytest
 
-from nautilus import emulate, lang
+from nautilus import emulate, lang, target
 from nautilus.analysis import pictures
 from nautilus.analysis.accesses import accesses_at
 from nautilus.analysis.pictures import NOBODY, Mark
 from nautilus.analysis.pictures.reach import Reach
 from nautilus.analysis.sampling import evaluate, points
 from nautilus.analysis.sites import sites_of
-from nautilus.auto import default_schedule, sample_schedules
+from nautilus.auto import Space, default_schedule, sample_schedules
 from nautilus.ir.expr import TRUE
 from nautilus.ir.index import Var
 from nautilus.lower import lower
@@ -30,20 +30,22 @@ s["C"].bind("i_j_inner_outer", "threadIdx.x")
 """
 
 
-def automatic(text, **sizes):
+def automatic(text, gpu=H100, **sizes):
     program = lang.parse(text, **sizes)
-    return lower(default_schedule(program.outputs, target=H100), program.args, H100)
+    return lower(default_schedule(program.outputs, target=gpu), program.args, gpu)
 
 
 def mapping_of(kernel):
-    return pictures.output_mapping(kernel, [f"x{axis}" for axis in range(len(kernel.output.shape))])
+    return pictures.output_mapping(
+        kernel, kernel.output, [f"x{axis}" for axis in range(len(kernel.output.shape))]
+    )
 
 
 def writers_in_thread_ir(launch):
     """(block number, thread number) for each flat offset of the output."""
     writers = {}
     hardware = {*launch.block_index, *launch.thread_index}
-    for access in (access for site in sites_of(launch) for access in accesses_at(site)):
+    for access in (access for site in sites_of(launch) for access in accesses_at(site, launch)):
         if access.writes and access.buffer in launch.writes:
             point = points(hardware.union(access.offset.vars, *(x.vars for x in access.guards)), 10**7)
             happens = np.ones(len(point[launch.block_index[0]]), bool)
@@ -75,6 +77,9 @@ def drawn(picture):
         pytest.param(lambda: lowered(PRODUCT, M=5, N=3), id="plain"),
         pytest.param(lambda: automatic(SAMPLES["conv2d"], N=3, C=8, F=40, H=9, W=7), id="convolution"),
         pytest.param(lambda: automatic(SAMPLES["softmax"], M=9, N=300), id="softmax"),
+        pytest.param(
+            lambda: automatic(SAMPLES["gemm_bf16"], target.cuda("a100"), M=72, N=40, K=64), id="mma"
+        ),
         pytest.param(lambda: automatic(SAMPLES["transpose"], M=70, N=50), id="transpose"),
         pytest.param(lambda: automatic("X: float32[90000]\ns[()] += X[i]"), id="scalar"),
     ],
@@ -94,6 +99,32 @@ def test_every_cell_names_the_writer_in_thread_ir(make):
             assert dict(drawn(view.block)) == {at: number // 32 for at, number in own.items()}
             assert dict(drawn(view.warp)) == {at: n % 32 for at, n in own.items() if n // 32 == thread // 32}
             assert {at for at, _ in drawn(view.thread)} == {at for at, n in own.items() if n == thread}
+
+
+def test_a_persistent_block_shows_one_of_its_tiles():
+    made = lowered(PRODUCT, TILED_PRODUCT + 's["C"].persist(3)', N=250)
+    writers = writers_in_thread_ir(made.module.launches[0])
+    view = pictures.zoom(mapping_of(made.tiles[0]), (40, 249), 32)
+    assert (view.owner.block, view.owner.thread) == ((1, 1, 0), writers[40 * 250 + 249][1])
+    assert [number for _, number in drawn(view.grid)] == [writers[at][0] for at, _ in drawn(view.grid)]
+    assert view.block.columns.tolist() == list(range(224, 250)) and not view.sampled
+
+
+def test_what_the_copy_engine_stores_belongs_to_the_thread_that_computed_it():
+    program = lang.parse(SAMPLES["gemm_bf16"], M=256, N=256, K=256)
+    space = Space(program.outputs, H100)
+    point = next(
+        x
+        for x in space.sample(200)
+        if x["store"] == "tma" and space.accepts(x | {"store": "direct", "store_parts": 1})
+    )
+    by_engine, direct = (
+        mapping_of(lower(space.schedule(knobs), program.args, H100).tiles[0])
+        for knobs in (point, point | {"store": "direct", "store_parts": 1})
+    )
+    assert by_engine.by_engine and not direct.by_engine
+    views = [pictures.zoom(mapping, (77, 131), 32) for mapping in (by_engine, direct)]
+    assert views[0].owner == views[1].owner and drawn(views[0].warp) == drawn(views[1].warp)
 
 
 def test_a_tensor_core_fragment_is_inverted():

@@ -1,6 +1,6 @@
 """Pictures of a lowered program as plain data, at a cost that does not grow with the tensors.
 
-mapping = output_mapping(kernel, axis_names)     # or layout_mapping, for any statement of Tile IR
+mapping = output_mapping(kernel, output, axes)   # or layout_mapping, for any statement of Tile IR
 zoom(mapping, (5, 7), warp_size)                 # who holds the element: grid, block, warp and thread
 inputs_read(tensor, element, block's elements)   # what it is computed from
 snapshot(scenes(kernel)[0], owner, [3, 0], …)    # where the data is in one iteration of the loops

@@ -15,7 +15,7 @@ from nautilus.ir import expr
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Var
 from nautilus.ir.tensor import Tensor
-from nautilus.ir.tile import Pipeline, Tile, TileKernel
+from nautilus.ir.tile import Assign, Multiply, Pipeline, Tile, TileKernel
 
 # A window on a tensor is so many times the part that is read: wider along a side where that part moves.
 _WINDOW_STILL, _WINDOW_MOVING, _LEAST_WINDOW = 2, 8, 16
@@ -27,6 +27,7 @@ class Scene:
 
     statement: Statement
     loops: tuple[Var, ...]
+    everything: Sequence[Statement]  # in the launch
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ class _Use:
 def scenes(kernel: TileKernel) -> list[Scene]:
     """One for each reduction, or else for the statement that writes the result."""
     everything = statements(kernel)
-    chosen = [statement for statement in everything if statement.assign.combiner] or everything[-1:]
-    return [Scene(statement, _stepped_loops(statement)) for statement in chosen]
+    chosen = [statement for statement in everything if _reduces(statement.assign)] or everything[-1:]
+    return [Scene(statement, _stepped_loops(statement), everything) for statement in chosen]
 
 
 def snapshot(
@@ -61,7 +62,7 @@ def snapshot(
 ) -> list[Holding]:
     """What the statement reads, each after what that was made from, and last what it writes."""
     main, now = scene.statement, dict(zip(scene.loops, iteration, strict=True))
-    everything = statements(main.kernel)
+    everything = scene.everything
     uses: dict[object, list[_Use]] = {}
     for use in _uses(main, everything, set()):
         uses.setdefault(use.access.source, []).append(use)
@@ -103,13 +104,17 @@ def _ring(pipeline: Pipeline, now: Mapping[Var, int]) -> tuple[tuple[int | None,
     return tuple(number if number < pipeline.var.extent else None for number in held), stage
 
 
+def _reduces(assign: Assign) -> bool:
+    return bool(assign.combiner) or isinstance(assign, Multiply)
+
+
 def _stepped_loops(statement: Statement) -> tuple[Var, ...]:
-    """The loops around it; and if none of those is reduced over, the outermost of its own that is."""
+    """The loops around it, and the outermost of its own that it reduces over term by term."""
     assign = statement.assign
     moves_target = frozenset[Var]().union(*(at.vars for at in statement.reach(assign.target).subscripts))
-    around = [loop for loop in statement.loops if loop.extent > 1]
+    around = [loop for loop in statement.around.loops if loop.extent > 1]
     own = [loop for loop in assign.layout.loops if loop.extent > 1 and loop not in moves_target]
-    return (*around, *own[:1]) if assign.combiner else tuple(around)
+    return (*around, *own[:1]) if assign.combiner and not assign.instruction else tuple(around)
 
 
 def _uses(statement: Statement, everything: Sequence[Statement], seen: set[object]) -> Iterator[_Use]:
@@ -126,12 +131,14 @@ def _uses(statement: Statement, everything: Sequence[Statement], seen: set[objec
 
 def _marks(group: Sequence[_Use], scene: Scene, owner: Owner, now: dict[Var, int]) -> dict[Mark, Integers]:
     kernel = scene.statement.kernel
-    parts: dict[Mark, list[Integers]] = {Mark.BLOCK: [], Mark.CHOSEN: []}
+    parts: dict[Mark, list[Integers]] = {Mark.BLOCK: []}
     for use in group:
-        inside = scene.loops if use.statement is scene.statement else use.statement.loops
+        inside = scene.loops if use.statement is scene.statement else use.statement.around.loops
         ranges = owner.block_ranges(kernel) | {loop: only(now[loop]) for loop in inside if loop in now}
         parts[Mark.BLOCK].append(use.reach.forward(ranges).elements)
-        parts[Mark.CHOSEN].append(use.reach.forward(ranges | owner.thread_ranges(kernel, use.reach)).elements)
+        if not use.statement.by_engine:
+            own = ranges | owner.thread_ranges(kernel, use.reach)
+            parts.setdefault(Mark.CHOSEN, []).append(use.reach.forward(own).elements)
         if (pipeline := use.statement.pipeline) and pipeline.var in now:
             later = range(
                 now[pipeline.var] + 1, min(now[pipeline.var] + pipeline.stages, pipeline.var.extent)
@@ -143,12 +150,12 @@ def _marks(group: Sequence[_Use], scene: Scene, owner: Owner, now: dict[Var, int
 
 
 def _window(plane: Plane, used: Integers, reach: Reach, scene: Scene) -> list[range]:
-    window = []
+    window, moving = [], set(scene.loops) - set(scene.statement.around.turns)
     for places, side, extent in zip(
         plane.project(used), plane.sides(reach.subscripts), plane.extents, strict=True
     ):
         low, high = int(places.min()), int(places.max()) + 1
-        factor = _WINDOW_STILL if side.vars.isdisjoint(scene.loops) else _WINDOW_MOVING
+        factor = _WINDOW_STILL if side.vars.isdisjoint(moving) else _WINDOW_MOVING
         size = max((high - low) * factor, _LEAST_WINDOW)
         start = max(min(low // size * size, extent - size), 0)  # it turns like a page, so that the part moves
         window.append(range(start, min(max(start + size, high), extent)))

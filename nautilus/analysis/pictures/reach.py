@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,18 +68,21 @@ class Reach:
         complete = math.prod(map(len, axes)) <= MOST_POINTS
         return Landing(elements[happens], {var: at[happens] for var, at in values.items()}, complete)
 
-    def backward(self, elements: Integers) -> tuple[Integers, dict[Var, Integers]]:
+    def backward(
+        self, elements: Integers, outer: Collection[Var] = ()
+    ) -> tuple[Integers, dict[Var, Integers]]:
         """Which rows of `elements` are reached, and by which values; a row may be listed several times.
 
         Branch and bound: it cuts the range of the variable that matters most, and keeps the pieces whose
         subscripts could still give the element. For digits of a layout, hardly more than one piece survives.
+        The variables in `outer`, which choose a tile, are settled first.
         """
         variables = self.vars
         wanted = np.arange(len(elements))
         low = np.tile(np.array([var.lo for var in variables], np.int64), (len(wanted), 1))
         high = np.tile(np.array([var.hi for var in variables], np.int64), (len(wanted), 1))
         while len(wanted) and (open_boxes := np.flatnonzero((high > low).any(axis=1))).size:
-            column = self._weightiest(variables, low[open_boxes[0]], high[open_boxes[0]])
+            column = self._weightiest(variables, outer, low[open_boxes[0]], high[open_boxes[0]])
             wanted, low, high = (np.repeat(each, _CUTS, axis=0) for each in (wanted, low, high))
             width = (high[:, column] - low[:, column]) // _CUTS + 1
             low[:, column] += np.arange(len(wanted)) % _CUTS * width
@@ -103,12 +106,16 @@ class Reach:
         inside = ((elements >= 0) & (elements < np.array(self.shape, np.int64))).all(axis=1)
         return elements, inside & evaluate(self.condition, values)
 
-    def _weightiest(self, variables: Sequence[Var], low: Integers, high: Integers) -> int:
-        """The variable that, if it were known, would narrow the element down most."""
-        highs = np.where(np.eye(len(variables), dtype=bool), low[:, None], high[:, None])
+    def _weightiest(
+        self, variables: Sequence[Var], outer: Collection[Var], low: Integers, high: Integers
+    ) -> int:
+        """The variable that by itself leaves the element most in doubt."""
+        highs = np.where(np.eye(len(variables), dtype=bool), high[:, None], low[:, None])
         box = {var: (low[number], highs[number]) for number, var in enumerate(variables)}
         least, most = _bounds(flatten(self.subscripts, self.shape), box)
-        return int(np.where(high > low, most - least, np.iinfo(np.int64).max).argmin())
+        unsettled = high > low
+        urgent = unsettled & np.array([var in outer for var in variables])
+        return int(np.where(urgent if urgent.any() else unsettled, most - least, -1).argmax())
 
 
 def _thinned(axes: Sequence[range]) -> list[Integers]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nautilus.analysis.pictures.mapping import Mapping, Owner
+from nautilus.analysis.pictures.mapping import Mapping, Owner, only
 from nautilus.analysis.pictures.plane import NOBODY, Picture, Plane
 from nautilus.analysis.pictures.reach import Landing
 from nautilus.analysis.sampling import Integers
-from nautilus.ir.index import Index, Var
+from nautilus.ir.index import Var
 
 _MOST_ELEMENTS = 1 << 16  # in a block's picture
 _MOST_ROWS = 256
@@ -22,9 +22,10 @@ _MOST_GRID_CELLS, _MOST_GRID_SIDES = 4096, (64, 256)
 class Zoom:
     element: tuple[int, ...]
     owner: Owner
-    block_elements: Integers
+    block_elements: Integers  # of a persistent block, only the tile that has the element
     whole: bool  # False if the block has more elements than the pictures show
     grid: Picture | None  # of block numbers, in which blockIdx.x counts fastest
+    sampled: bool  # a cell of the grid stands for several tiles
     block: Picture  # of warp numbers
     warp: Picture  # of lanes
     thread: Picture  # of the order in which the thread takes its elements
@@ -33,7 +34,7 @@ class Zoom:
 def zoom(mapping: Mapping, element: Sequence[int], warp_size: int) -> Zoom:
     """On `element`, or on the first if nobody has that."""
     plane, reach = mapping.plane, mapping.reach
-    found, solutions = reach.backward(np.array([element], np.int64))
+    found, solutions = reach.backward(np.array([element], np.int64), mapping.tile_vars)
     if not len(found):
         first = reach.forward({})
         element, solutions = first.elements[0].tolist(), dict(first.values)
@@ -41,7 +42,8 @@ def zoom(mapping: Mapping, element: Sequence[int], warp_size: int) -> Zoom:
     owner = Owner(tuple(mapping.block_index(values)), mapping.thread_number(values))
 
     ranges = _loop_ranges(mapping, values)
-    landing = reach.forward(ranges | owner.block_ranges(mapping.kernel))
+    turn = {var: only(values.get(var, 0)) for var in mapping.turns}
+    landing = reach.forward(ranges | turn | owner.block_ranges(mapping.kernel))
     everywhere = np.zeros(len(landing.elements), np.int64)
     threads, order = everywhere + mapping.thread_number(landing.values), everywhere + _order(mapping, landing)
     places, centre = plane.project(landing.elements), plane.project(np.array([element], np.int64))[:, 0]
@@ -52,13 +54,15 @@ def zoom(mapping: Mapping, element: Sequence[int], warp_size: int) -> Zoom:
         return _compact(plane, places[:, part], numbers[part], centre)
 
     block = picture(precedence, threads // warp_size)
+    grid = _grid(mapping, centre) if mapping.spans_grid else None
     return Zoom(
         element,
         owner,
         landing.elements,
         whole=all(len(part) == var.extent for var, part in ranges.items())
         and len(block.rows) == len(np.unique(places[0])),
-        grid=_grid(mapping, centre) if mapping.spans_grid else None,
+        grid=grid,
+        sampled=grid is not None and grid.steps != tuple(_tile(mapping)),
         block=block,
         warp=picture(precedence[in_warp[precedence]], threads % warp_size),
         thread=picture(np.flatnonzero(in_thread), order),
@@ -68,7 +72,7 @@ def zoom(mapping: Mapping, element: Sequence[int], warp_size: int) -> Zoom:
 def _loop_ranges(mapping: Mapping, values: dict[Var, int]) -> dict[Var, range]:
     """All iterations, or where those are too many a part of the outer loops that holds `values`."""
     ranges, room = {}, max(_MOST_ELEMENTS // mapping.kernel.threads, 1)
-    for loop in reversed([loop for loop in mapping.loops if loop in values]):
+    for loop in reversed([loop for loop in mapping.loops if loop in values and loop not in mapping.turns]):
         count = min(loop.extent, room)
         start = values[loop] // count * count
         ranges[loop], room = range(start, min(start + count, loop.extent)), room // count
@@ -78,7 +82,7 @@ def _loop_ranges(mapping: Mapping, values: dict[Var, int]) -> dict[Var, range]:
 def _order(mapping: Mapping, landing: Landing) -> Integers | int:
     order: Integers | int = 0
     for loop in mapping.loops:
-        if loop in landing.values:
+        if loop in landing.values and loop not in mapping.turns:
             order = order * loop.extent + landing.values[loop]
     return order
 
@@ -100,8 +104,7 @@ def _page(values: Integers, wanted: int, size: int) -> Integers:
 
 def _grid(mapping: Mapping, centre: Integers) -> Picture:
     """A cell for each block's tile. Where there are very many, it is for every few, `centre`'s among them."""
-    plane, grid, first = mapping.plane, mapping.kernel.grid, dict.fromkeys(mapping.kernel.blocks, 0)
-    tile = np.array([_tile_side(side.substitute(first)) for side in plane.sides(mapping.reach.subscripts)])
+    plane, grid, tile = mapping.plane, mapping.kernel.grid, _tile(mapping)
     steps = tile.copy()
     while (counts := -(-np.array(plane.extents) // steps)).prod(dtype=float) > _MOST_GRID_CELLS or any(
         counts > _MOST_GRID_SIDES
@@ -110,17 +113,18 @@ def _grid(mapping: Mapping, centre: Integers) -> Picture:
     rows, columns = (np.arange(count) * step for count, step in zip(counts, steps, strict=True))
     rows[centre[0] // steps[0]], columns[centre[1] // steps[1]] = centre // tile * tile
     corners = np.stack([side.ravel() for side in np.meshgrid(rows, columns, indexing="ij")])
-    found, values = mapping.reach.backward(plane.elements(corners))
+    found, values = mapping.reach.backward(plane.elements(corners), mapping.tile_vars)
     x, y, z = mapping.block_index(values)
     cells = np.full(corners.shape[1], NOBODY, np.int64)
     cells[found] = x + grid[0] * (y + grid[1] * z)
     return Picture(plane, rows, columns, cells.reshape(counts), (int(steps[0]), int(steps[1])))
 
 
-def _tile_side(side: Index) -> int:
-    """How many neighbouring rows or columns the first block has."""
-    length = 1
-    for atom, weight in reversed(side.terms):
-        if 0 < weight <= length:
-            length += (atom.hi - atom.lo) * weight
-    return length
+def _tile(mapping: Mapping) -> Integers:
+    """How many neighbouring rows, and columns, the first block has."""
+    first, lengths = dict.fromkeys(mapping.tile_vars, 0), np.ones(2, np.int64)
+    for number, side in enumerate(mapping.plane.sides(mapping.reach.subscripts)):
+        for atom, weight in reversed(side.substitute(first).terms):
+            if 0 < weight <= lengths[number]:
+                lengths[number] += (atom.hi - atom.lo) * weight
+    return lengths
