@@ -7,6 +7,8 @@ from typing import Self
 class NautilusError(Exception):
     """Says what is wrong, on which line of the user's text if there is one, and what would help."""
 
+    step: int | None = None  # the position in a schedule's trace of the step at fault, where one is
+
     def __init__(self, cause: str, remedy: str = "", line: int | None = None) -> None:
         super().__init__(cause, remedy, line)
         self.cause, self.remedy, self.line = cause, remedy, line
@@ -15,6 +17,13 @@ class NautilusError(Exception):
         place = "" if self.line is None else f"line {self.line}: "
         return f"{place}{self.cause} {self.remedy}".rstrip()
 
+    @classmethod
+    def at(cls, steps: Iterable[int], cause: str, remedy: str = "", line: int | None = None) -> Self:
+        """Blames the last of a schedule's `steps`."""
+        error = cls(cause, remedy, line)
+        error.step = max(steps, default=None)
+        return error
+
 
 class DefinitionError(NautilusError):
     """The expression has no meaning."""
@@ -22,15 +31,6 @@ class DefinitionError(NautilusError):
 
 class ScheduleError(NautilusError):
     """A schedule step is illegal, or the steps do not fit together."""
-
-    step: int | None = None  # the position in the trace of the step at fault, where one is
-
-    @classmethod
-    def at(cls, steps: Iterable[int], cause: str, remedy: str = "") -> Self:
-        """Blames the last of `steps`."""
-        error = cls(cause, remedy)
-        error.step = max(steps, default=None)
-        return error
 
 
 class LimitError(NautilusError):
@@ -51,6 +51,10 @@ class DeviceError(NautilusError):
 
 class CheckError(NautilusError):
     """A kernel misbehaved in the emulator, or its result is wrong."""
+
+
+class ClusterError(NautilusError):
+    """A Dask cluster cannot be reached, or has no worker that can be used."""
 
 
 class StoreError(NautilusError):

@@ -9,11 +9,13 @@ from nautilus.auto.rows import finish_parts
 from nautilus.auto.rule import Choice, Group, Knobs, Rule, arrange, ceil_div, cut, gather, pick, powers_of_two
 from nautilus.auto.structure import Contraction, contiguous_axis, largest_read, mapped, row_is_aligned, size
 from nautilus.ir import dtypes
-from nautilus.ir.expr import TRUE, Load
+from nautilus.ir.expr import Load
 from nautilus.ir.index import Var
 from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.node import Expr
+from nautilus.lower.boxes import MAX_RANK
 from nautilus.schedule import Schedule, Stage
+from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.operands import operands_within
 from nautilus.target.matrix_units import WGMMA
@@ -30,8 +32,8 @@ class Side:
     axes: tuple[Var, ...]
     operands: list[Expr]
     along_depth: bool  # whether memory is contiguous along the reduction
-
     is_box: bool  # whether a tile of it is a plain box of one tensor
+    spatial: tuple[Var, ...]  # all the axes that the reduction keeps
 
     @property
     def element_bytes(self) -> int:
@@ -42,6 +44,40 @@ class Side:
         """Plain reads whose rows do not start on 16-byte boundaries."""
         plain = (x for x in self.operands if isinstance(x, Load) and all(at.atom for at in x.indices[-2:]))
         return [x for x in plain if not row_is_aligned(x, CHUNK_BYTES // dtypes.size_of(x.dtype))]
+
+
+def side_of(formula: Formula, contraction: Contraction, role: str, dtype: str | None) -> Side:
+    axes = contraction.rows if role == "m" else contraction.columns
+    moving = axes + contraction.depth
+    operands = [
+        x for x in operands_within(formula, contraction.batch + moving) if role == "m" or x.vars & set(axes)
+    ]
+    along = contiguous_axis(largest_read(*operands))
+    is_box = False
+    match operands:
+        case [Load(_, indices) as only] if only.dtype == (dtype or only.dtype) and len(indices) <= MAX_RANK:
+            walked = [at.atom for at in indices if not at.vars.isdisjoint(moving)]
+            is_box = (
+                len(walked) == len(moving) == 2 and set(walked) == set(moving) and indices[-1].atom is along
+            )
+            is_box &= along in moving and formula.where.vars.isdisjoint(axes)
+    return Side(role, axes, operands, along in contraction.depth, is_box, formula.axes)
+
+
+def store_along(tile: Stage, side: Side, depth_last: bool) -> None:
+    """Orders a tile's axes so that the reduction's are all last, or all first."""
+    reads = (load for reader in tile.schedule.readers(tile.tensor) for load in reader.formula.loads)
+    subscripts = zip(
+        tile.axis, next(load for load in reads if load.source is tile.tensor).indices, strict=True
+    )
+    in_depth = {
+        loop: bool(at.vars - set(side.spatial))
+        for loop, at in subscripts
+        if at.vars - set(side.spatial) or at.vars & set(side.axes)
+    }
+    order = sorted(in_depth, key=lambda loop: in_depth[loop] == depth_last)
+    if order != list(in_depth):
+        tile.transpose(*(loop for loop in tile.axis if loop not in in_depth), *order)
 
 
 @dataclass
@@ -64,25 +100,7 @@ class ContractionRule(Rule):
         (self.member,) = group.reductions
         self.contraction = contraction
         self.m, self.n, self.k = contraction.shape
-        self.sides = [self.side("m", contraction.rows), self.side("n", contraction.columns)]
-
-    def side(self, role: str, axes: tuple[Var, ...]) -> Side:
-        usable = self.contraction.batch + axes + self.contraction.depth
-        operands = [
-            x for x in operands_within(self.member.formula, usable) if role == "m" or x.vars & set(axes)
-        ]
-        along = contiguous_axis(largest_read(*operands))
-        only = operands[0] if len(operands) == 1 and self.member.formula.where is TRUE else None
-        is_box = (
-            isinstance(only, Load) and only.dtype == (self.dtype or only.dtype) and len(only.indices) <= 5
-        )
-        is_box &= len(axes) == len(self.contraction.depth) == 1 and along in (*axes, *self.contraction.depth)
-        if is_box and isinstance(only, Load):
-            is_box = (
-                only.indices[-1].atom is along and {at.atom for at in only.indices if at.terms} == only.vars
-            )
-            is_box &= sum(bool(at.terms) for at in only.indices) == len(only.vars)
-        return Side(role, axes, operands, along in self.contraction.depth, is_box)
+        self.sides = [side_of(self.member.formula, contraction, role, dtype) for role in "mn"]
 
     def needs_turning(self, side: Side) -> bool:
         """wgmma reads float32 only along the sum, so the pre-pass transposes an operand that lies across it."""
@@ -169,22 +187,6 @@ class ContractionRule(Rule):
         blocks = [*batch, order["band"], column["block"], *pick(order, "row")]
         arrange(root, [*blocks, row["tile"], column["tile"]])
         return Frame(root, stage, gather(root, blocks, "block"), row["tile"], column["tile"], tiles)
-
-    def store_along(self, tile: Stage, side: Side, depth_last: bool) -> None:
-        """Orders a tile's axes so that the reduction's are all last, or all first."""
-        reader = next(stage for stage in tile.schedule.readers(tile.tensor))
-        read = next(load for load in reader.formula.loads if load.source is tile.tensor)
-        own = {
-            loop: not at.vars.isdisjoint(side.axes) for loop, at in zip(tile.axis, read.indices, strict=True)
-        }
-        depth = {
-            loop: bool(at.vars - set(self.member.formula.axes))
-            for loop, at in zip(tile.axis, read.indices, strict=True)
-        }
-        moving = [loop for loop in tile.axis if own[loop] or depth[loop]]
-        order = sorted(moving, key=lambda loop: depth[loop] == depth_last)
-        if order != moving:
-            tile.transpose(*(loop for loop in tile.axis if loop not in moving), *order)
 
 
 def repack(schedule: Schedule, name: str, reader: Stage, last: Sequence[int] = ()) -> None:

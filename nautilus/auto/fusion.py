@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
+from nautilus.auto.chains import WIDEST, Chain, find_chain, obstacle
 from nautilus.auto.maps import SHORT_REDUCTION, MapRule, TransposeRule, crossing_reads
 from nautilus.auto.options import Options
 from nautilus.auto.register_tiles import RegisterTileRule
+from nautilus.auto.rolling import StreamRule
+from nautilus.auto.rolling_products import product_rule
 from nautilus.auto.rows import RowRule
 from nautilus.auto.rule import Group, Member, Rule
 from nautilus.auto.structure import Contraction, axis_map, contiguous_axis, largest_read, size
@@ -29,9 +33,10 @@ def simplify(schedule: Schedule, options: Options) -> None:
         return
     _inline(schedule)
     for stage, formula in schedule.expanded().items():
-        if formula.combiner == "add" and Contraction.of(formula) and not options.strict:
-            varying, fixed = Product.of(formula.term).split(formula.reduce_axes)
-            if varying and fixed and has_terms(formula) is not None:
+        varying, fixed = Product.of(formula.term).split(formula.reduce_axes)
+        if formula.combiner == "add" and varying and fixed and has_terms(formula) is not None:
+            waits = any(schedule.producer(load.source) for load in expr.loads(fixed.value()))
+            if (waits or Contraction.of(formula)) and not options.strict:
                 schedule.factor_out(stage)
     _inline(schedule)
 
@@ -52,8 +57,13 @@ def _inline(schedule: Schedule) -> None:
 
 def _is_better_as_epilogue(stage: Stage, formulas: Mapping[Stage, Formula]) -> bool:
     """Between two contractions it is computed once at the end of the first, not once a tile in the second."""
-    feeds_contraction = any(Contraction.of(formulas[reader]) for reader in _readers(stage, formulas))
-    return feeds_contraction and _contraction_before(stage, formulas) is not None
+    before = _contraction_before(stage, formulas)
+    after = [found for reader in _readers(stage, formulas) if (found := Contraction.of(formulas[reader]))]
+    if not (before and after):
+        return False
+    return (
+        max(size(before.formula.reduce_axes), min(after[0].shape[:2])) > WIDEST
+    )  # else they can be one chain
 
 
 def _readers(stage: Stage, formulas: Mapping[Stage, Formula]) -> list[Stage]:
@@ -121,22 +131,55 @@ def _row_chain(root: Stage, formulas: Mapping[Stage, Formula], target: Target) -
     ][:-1]
 
 
-def rules_for(schedule: Schedule, target: Target, options: Options) -> Iterator[Rule]:
+def _chain_under(root: Stage, formulas: Mapping[Stage, Formula]) -> tuple[Chain, list[Member]] | None:
+    """The chain that ends in this stage, or in a sum that only it reads, element for element."""
+    own = _own_axes(formulas[root])
+    for host in [root] if formulas[root].combiner else reversed(list(formulas)):
+        to_root = own if host is root else _read_as(host, formulas, root, own)
+        sole = host is root or (_readers(host, formulas) == [root] and _may_join(host))
+        if not sole or to_root is None or set(to_root.values()) != set(own) or obstacle(host, formulas):
+            continue
+        if (chain := find_chain(host, formulas)) and all(
+            _read_as(host.schedule[member.name], formulas, root, own)
+            == {axis: to_root[theirs] for axis, theirs in member.to_root.items() if theirs in to_root}
+            for member in chain.rolled
+            if host is not root and root in _readers(host.schedule[member.name], formulas)
+        ):
+            return chain, [
+                *chain.members[:-1],
+                *([] if host is root else [replace(chain.host, to_root=to_root)]),
+            ]
+    return None
+
+
+def rules_for(
+    schedule: Schedule, target: Target, options: Options, only: Collection[str] | None = None
+) -> Iterator[Rule]:
     """One rule for each group, from the last group to the first."""
+
+    def finish(begun: Schedule, names: Collection[str]) -> None:
+        plainer = replace(options, disable=(*options.disable, "split", "reduction_fusion"))
+        for rule in reversed(list(rules_for(begun, target, plainer, names))):
+            rule.apply(begun, rule.best_guesses(1)[0])
+
     formulas = schedule.expanded()
-    taken: set[str] = set()
+    may_chain = options.allows("fusion") and options.allows("reduction_fusion") and not options.strict
+    taken = {stage.name for stage in formulas if only is not None and stage.name not in only}
     for stage, formula in reversed(list(formulas.items())):
         needed = stage.tensor in schedule.outputs or _readers(stage, formulas)
         if stage.name in taken or not stage.tensor.size or not needed:
             continue
-        inside: list[Member] = []
-        if options.allows("fusion") and not Contraction.of(formula):
+        chain, inside = (may_chain and _chain_under(stage, formulas)) or (None, [])
+        if not chain and options.allows("fusion") and not Contraction.of(formula):
             before = None if formula.combiner else _contraction_before(stage, formulas)
             inside = [before] if before else _row_chain(stage, formulas, target)
         taken.update(member.name for member in inside)
         root = Member(stage.name, formula, _own_axes(formula))
-        yield _rule(
-            Group(root, tuple(inside), stage.tensor.dtype, dict(schedule.names.items()), target, options)
+        group = Group(root, tuple(inside), stage.tensor.dtype, dict(schedule.names.items()), target, options)
+        yield (
+            (product_rule(group, chain, finish) or StreamRule(group, chain, finish))
+            if chain
+            else _rule(group)
         )
 
 

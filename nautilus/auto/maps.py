@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from nautilus.auto.rule import Group, Knobs, Member, Rule, arrange, ceil_div, cut, gather, pick, powers_of_two
-from nautilus.auto.structure import contiguous_axis, size
+from nautilus.auto.structure import contiguous_axis, is_plain, size
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
-from nautilus.ir.index import Computed, Var
+from nautilus.ir.index import Computed
 from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule import Schedule, Stage
@@ -119,9 +119,7 @@ def _window_size(reads: list[Load], formula: Formula) -> float:
 def crossing_reads(formula: Formula) -> list[Load]:
     """The reads of a map that walk through memory along another axis than its writes do."""
     last = next((axis for axis in reversed(formula.axes) if axis.extent > 1), None)
-    plain = (
-        load for load in formula.loads if all(isinstance(at.atom, Var) or not at.terms for at in load.indices)
-    )
+    plain = filter(is_plain, formula.loads)
     crossing = [load for load in plain if last in load.vars and contiguous_axis(load) is not last]
     along = contiguous_axis(crossing[0]) if crossing else None
     worthwhile = along and last and min(along.extent, last.extent) >= 8
@@ -177,7 +175,7 @@ class TransposeRule(Rule):
 
 
 def _cache_of(schedule: Schedule, reader: Stage, wanted: Load) -> Stage | None:
-    """A shared copy of the tensor through which `reader` makes that read, perhaps by way of inlined stages."""
+    """A shared copy of the tensor through which `reader` makes that read, perhaps via inlined stages."""
     for read in reader.formula.loads:
         source = schedule.tensor(read.source)
         producer = schedule.producer(source)

@@ -6,13 +6,15 @@ takes several rows. Whichever of the two walks through memory gets threadIdx.x a
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from nautilus.auto.maps import element_bytes, streaming_guess
 from nautilus.auto.rule import Group, Knobs, Member, Rule, arrange, ceil_div, cut, gather, pick, powers_of_two
-from nautilus.auto.structure import contiguous_axis, largest_read, size
+from nautilus.auto.structure import contiguous_axis, is_plain, largest_read, size
 from nautilus.ir import expr
+from nautilus.ir.expr import Load
 from nautilus.ir.index import Var
 from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.tensor import Tensor
@@ -48,26 +50,21 @@ class RowRule(Rule):
         formula = member.formula
         return formula.reduce_axes or tuple(axis for axis in formula.axes if axis not in self.rows)
 
-    def read_twice(self) -> list[str]:
+    def read_twice(self) -> dict[str, list[str]]:
         """The tensors that several members read in the same way, which registers can hold between them."""
-        patterns: dict[object, list[object]] = {}
+        readers: dict[Load, list[str]] = {}
         for member in self.group.members:
             main, own = self.columns(self.main), self.columns(member)
             alike = [axis.extent for axis in own] == [axis.extent for axis in main]
             common = {**member.to_root, **(dict(zip(own, main, strict=True)) if alike else {})}
+            sources = Counter(load.source for load in member.formula.loads)
             for load in member.formula.loads:
-                plain = load.vars >= set(own) and all(
-                    isinstance(at.atom, Var) or not at.terms for at in load.indices
-                )
-                patterns.setdefault(load.source, []).append(
-                    expr.substitute(load, common) if plain and own else None
-                )
-        twice = (
-            source
-            for source, reads in patterns.items()
-            if len(reads) > 1 and len(set(reads)) == 1 and reads[0]
-        )
-        return [self.group.names[source] for source in twice]
+                whole_row = own and alike and load.vars >= set(own)
+                if whole_row and is_plain(load) and sources[load.source] == 1:
+                    read = expr.substitute(load, common)
+                    assert isinstance(read, Load)
+                    readers.setdefault(read, []).append(member.name)
+        return {self.group.names[read.source]: names for read, names in readers.items() if len(names) > 1}
 
     def steps(self, knobs: Knobs) -> int:
         return ceil_div(
@@ -143,8 +140,8 @@ class RowRule(Rule):
             )
             arrange(stage, [*stage.reduce_axis, own])
             self.share_row(stage, stage.reduce_axis, knobs, lane_unit, own)
-        for name in self.reread if self.keeps(knobs) else ():
-            if readers := _exclusive_readers(schedule, schedule.tensor(name), [*inside, root]):
+        for name, members in self.reread.items() if self.keeps(knobs) else ():
+            if readers := _exclusive_readers(schedule, schedule.tensor(name), [schedule[x] for x in members]):
                 schedule[schedule.cache_read(name, "local", readers)].compute_at(root, host)
 
     def share_row(

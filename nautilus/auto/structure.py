@@ -64,6 +64,11 @@ def contiguous_axis(read: Load | None) -> Var | None:
     return max(last.vars, key=lambda axis: (axis.extent, axis.serial), default=None) if last else None
 
 
+def is_plain(read: Load) -> bool:
+    """Whether each subscript is one axis or a constant."""
+    return all(isinstance(at.atom, Var) or not at.terms for at in read.indices)
+
+
 def row_is_aligned(read: Load, elements: int) -> bool:
     return isinstance(read.source, Tensor) and read.source.shape[-1] % elements == 0
 

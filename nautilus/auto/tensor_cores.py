@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from nautilus.auto.contraction import ContractionRule, Frame, Side
+from nautilus.auto.contraction import ContractionRule, Side, store_along
 from nautilus.auto.options import Options
 from nautilus.auto.rule import Group, Knobs, arrange, ceil_div, cut, gather, powers_of_two
 from nautilus.auto.structure import Contraction, size
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
 from nautilus.ir.node import Expr
-from nautilus.schedule import Schedule
+from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
+from nautilus.schedule.loops import Loop
 from nautilus.schedule.operands import Product, is_exact, narrowed
 from nautilus.target import Target
 from nautilus.target.matrix_units import DEPTH_BYTES, MATRIX_UNITS, MMA, WGMMA, has_copy_engine
@@ -196,7 +197,7 @@ class TensorCoreRule(ContractionRule):
         for side in self.sides:
             (tile,) = frame.tiles[side.role]
             along_depth = side.along_depth or (knobs["pad"] and self.needs_turning(side))
-            self.store_along(tile, side, depth_last=along_depth)
+            store_along(tile, side, depth_last=along_depth)
             tile.compute_at(stage, depth["tile"])
             if self.item == 4 and not along_depth and not self.is_bulk(side, knobs):
                 tile.pad_rows(8)  # its fragments are read one element a lane, eight lanes to a row
@@ -208,13 +209,8 @@ class TensorCoreRule(ContractionRule):
         stage.tensorize(depth["inner"], knobs["instruction"], warps, **tf32)
         if knobs["stages"] > 1:
             stage.pipeline(depth["tile"], knobs["stages"], producer=knobs["load"] == "producer")
-        store_result(
-            schedule,
-            frame,
-            knobs["store"],
-            knobs["block_n"] // knobs["store_parts"],
-            knobs["store_parts"] > 1,
-        )
+        columns = knobs["block_n"] // knobs["store_parts"] if knobs["store_parts"] > 1 else None
+        store_result(schedule, root, frame.block, [frame.rows, frame.columns], knobs["store"], columns)
         if self.group.inside and any(_is_slow(node) for node in expr.walk(self.group.root.formula.term)):
             root.approximate()
         if knobs["blocks_per_sm"] > 1:
@@ -227,17 +223,19 @@ def _is_slow(node: Expr) -> bool:
     return isinstance(node, expr.Op) and node.name in ("div", "exp", "exp2")
 
 
-def store_result(schedule: Schedule, frame: Frame, way: str, columns: int, in_parts: bool) -> None:
-    """Straight from the fragments, or through shared memory in whole rows, `columns` at a time."""
-    root, host = frame.root, frame.block
+def store_result(
+    schedule: Schedule, root: Stage, block: Loop, inner: list[Loop], way: str, columns: int | None = None
+) -> None:
+    """Straight from the fragments, or through shared memory in whole rows, perhaps `columns` at a time."""
+    rows, host = inner[0], block
     if way == "direct":
-        root.cooperate(frame.rows)
+        root.cooperate(rows)
         return
-    if in_parts:
-        digits = cut(root, frame.columns, "part", inner=columns)
-        arrange(root, [digits["part"], frame.rows, digits["inner"]])
-        root.unroll(host := digits["part"])
+    if columns:
+        host, within = cut(root, inner[1], "part", inner=columns).values()
+        arrange(root, [host, rows, within])
+        root.unroll(host)
     staging = schedule[schedule.cache_write(root, "shared")]
     staging.compute_at(root, host)
     staging.swizzle()
-    (root.bulk_copy if way == "tma" else root.cooperate)(frame.rows)
+    (root.bulk_copy if way == "tma" else root.cooperate)(rows)

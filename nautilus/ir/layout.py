@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from nautilus.ir.expr import TRUE, substitute
+from nautilus.ir.expr import TRUE, all_of, conjuncts, substitute
 from nautilus.ir.index import Atom, Index, Quotient, Remainder, Var, flatten, index
 from nautilus.ir.node import Expr
 
@@ -91,7 +91,9 @@ class Layout:
         """The projection onto some of the axes."""
         places = {axis: place for axis, place in self.places.items() if axis in axes}
         loops = tuple(loop for loop in self.loops if any(loop in place.vars for place in places.values()))
-        return replace(self, places=places, loops=loops, vector=self.vector if self.vector in loops else None)
+        used = frozenset().union(*(place.vars for place in places.values()))
+        active = all_of(part for part in conjuncts(self.active) if part.vars <= used)
+        return Layout(places, loops, self.unrolled, self.vector if self.vector in loops else None, active)
 
     def vectorized(self, loop: Var, width: int) -> Layout:
         """With `width` neighbouring iterations of `loop` as the vector."""

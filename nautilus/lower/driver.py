@@ -11,7 +11,7 @@ from nautilus.ir import dtypes, expr, thread_text, tile_text
 from nautilus.ir.tensor import Program, Tensor
 from nautilus.ir.thread import Buffer, Launch, Module
 from nautilus.ir.tile import TileKernel
-from nautilus.lower import approximation, limits
+from nautilus.lower import approximation, limits, running
 from nautilus.lower.naming import name_addresses, name_values
 from nautilus.lower.threads import make_threads
 from nautilus.lower.tiles import make_tiles
@@ -41,11 +41,16 @@ class Lowered:
 
 def lower(schedule: Schedule, args: Sequence[Tensor], target: Target) -> Lowered:
     check_arguments(schedule, args)
+    with schedule.blaming_steps():
+        return _run_passes(schedule, args, target)
+
+
+def _run_passes(schedule: Schedule, args: Sequence[Tensor], target: Target) -> Lowered:
     placements = place(schedule)
     stored, buffers, workspace = _global_memory(schedule, args, placements)
     tiles = tuple(make_tiles(placement, stored, target) for placement in placements)
-    for kernel in tiles:
-        limits.check_shape(kernel, target)
+    for kernel, placement in zip(tiles, placements, strict=True):
+        limits.check_shape(kernel, placement, target)
     module = Module(
         args=tuple(buffers[stored[tensor]] for tensor in args),
         workspace=workspace,
@@ -63,7 +68,7 @@ def lower(schedule: Schedule, args: Sequence[Tensor], target: Target) -> Lowered
         module = replace(module, launches=tuple(map(run, module.launches, tiles)))
         snapshots[name] = partial(thread_text.to_text, module)
     for launch, kernel in zip(module.launches, tiles, strict=True):
-        limits.check_resources(launch, target, kernel.origin.line)
+        limits.check_resources(launch, kernel, target)
     return Lowered(tiles, module, snapshots)
 
 
@@ -87,7 +92,9 @@ def _global_memory(
 ) -> tuple[dict[Tensor, Tensor], dict[Tensor, Buffer], tuple[Buffer, ...]]:
     """Each stored tensor's twin with its distinct name, the twins' buffers, and the workspace among them."""
     names = Program(tuple(args)).names | schedule.names
-    passed = [placement.root.stage.tensor for placement in placements]
+    passed = [
+        placed.stage.tensor for placement in placements for placed in placement.stages if placed.is_stored
+    ]
     passed += [stage.tensor for stage in schedule.stages if not stage.tensor.size]  # read under a false guard
     stored, buffers, used = {}, {}, 0
     for tensor in dict.fromkeys([*args, *passed]):
@@ -103,6 +110,8 @@ def _freedoms(schedule: Schedule, placements: Sequence[Placement]) -> tuple[str,
     stages = [placed for placement in placements for placed in placement.stages]
     if any(placed.reorders and placed.formula.rounds_by_order for placed in stages):
         taken[REORDERED] = None
+    if any(placed.repair for placed in stages):
+        taken[running.FREEDOM] = None
     for stage in (placed.stage for placed in stages):
         if stage.approximates:
             taken[approximation.FREEDOM] = None

@@ -115,6 +115,15 @@ def adopted(axes: Sequence[Var], value: Expr) -> Layout | None:
     return replace(best, places={**best.places, **rest.places}, loops=(*rest.loops, *best.loops))
 
 
+def finds_registers(layout: Layout, value: Expr) -> bool:
+    """Whether under `layout` each thread holds the elements of register tiles that `value` reads."""
+    for load in expr.loads(expr.substitute(value, layout.places)):
+        held = load.source.arrangement if isinstance(load.source, Tile) else None
+        if isinstance(held, Layout) and held.slot(load.indices) is None:
+            return False
+    return True
+
+
 def _as_read(load: Load, axes: Sequence[Var]) -> Layout | None:
     """A register tile's layout, on the reader's axes. To read a slice, its outermost loop is cut short."""
     if not (isinstance(load.source, Tile) and isinstance(held := load.source.arrangement, Layout)):
@@ -126,7 +135,7 @@ def _as_read(load: Load, axes: Sequence[Var]) -> Layout | None:
             return None
         if axis.extent != whole:
             outermost, stride = place.terms[0]
-            if outermost not in loops or axis.extent % stride:
+            if outermost not in loops or axis.extent % stride or held.active is not expr.TRUE:
                 return None
             shorter = Var(str(outermost), axis.extent // stride)
             place += (shorter - outermost) * stride

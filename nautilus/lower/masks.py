@@ -15,14 +15,17 @@ from nautilus.schedule.placement import Placed, Placement
 def stored_value(launch: Placement, placed: Placed) -> Expr:
     """An elementwise stage's term, which in a tile is zero beyond the tensor."""
     term = expr.cast(placed.formula.term, placed.stage.tensor.dtype)
-    source = _tile_stage(launch, term) if placed.stage.formula.copied else None
-    if not placed.region or (source and not source.formula.combiner):
+    source = _tile_stage(launch, term)
+    copies_zeros = (
+        source and source.stage.tensor is placed.stage.formula.copied and not source.formula.combiner
+    )
+    if placed.is_stored or copies_zeros:
         return term
     return op("where", all_of(placed.in_tensor), term, expr.const(0, term.dtype))
 
 
 def store_mask(placed: Placed) -> Expr:
-    return all_of(placed.in_tile + ([] if placed.region else placed.in_tensor))
+    return all_of(placed.in_tile + (placed.in_tensor if placed.is_stored else []))
 
 
 def term_mask(launch: Placement, placed: Placed) -> Expr:

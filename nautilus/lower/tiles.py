@@ -9,14 +9,16 @@ from dataclasses import replace
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Index, Var, index, unfuse
-from nautilus.ir.layout import Layout, Storage, ThreadDigit, ThreadVar, thread_digits
+from nautilus.ir.layout import Layout, Storage, ThreadDigit, ThreadVar, is_thread_part, thread_digits
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.ir.tile import Allocate, AllReduce, Assign, Body, Pipeline, Serial, Tile, TileKernel
 from nautilus.lower import layouts, masks
 from nautilus.lower.approximation import approximate
 from nautilus.lower.layouts import Traffic
+from nautilus.lower.running import Running, fill
 from nautilus.lower.tensorize import Tensorized
+from nautilus.lower.visibility import over_tile, visible_range
 from nautilus.schedule.loops import BLOCK_UNITS, Loop
 from nautilus.schedule.placement import Placed, Placement, refusal
 from nautilus.schedule.region import Region, cover
@@ -41,6 +43,8 @@ class _Builder:
         self.thread = launch.thread_vars.get((0, threads)) or ThreadVar("thread", threads, None)
         self.tiles: dict[object, tuple[Tile, Region]] = {}  # by tensor
         self.bodies: dict[Placed, Body] = {}
+        self.rolled: dict[Placed, tuple[Body, Body]] = {}  # what goes before and after the host's loop
+        self.running: dict[object, Running] = {}  # by tensor
 
     def kernel(self) -> TileKernel:
         for placed in self.launch.stages:
@@ -107,19 +111,33 @@ class _Builder:
         tile = accumulator.source
         assert isinstance(tile, Tile) and isinstance(tile.arrangement, Layout)
 
-        identity = expr.identity(formula.combiner, term.dtype)
-        whole, everywhere = Load(tile, tuple(map(index, tile.axes))), replace(tile.arrangement, vector=None)
         purpose = f"{_VERBS[formula.combiner]} the terms of {stage.name}"
         update = self.assign(placed, accumulator, term, layout, purpose, formula.combiner, mask)
-        body: Body = (Assign(whole, identity, everywhere, stage.origin(), f"Start {tile.name}"),)
+        before: Body = (fill(tile, expr.identity(formula.combiner, term.dtype), f"Start {tile.name}"),)
         if instruction == "wgmma" and not any(
             loop.reduces and placed.vars[loop].hi for loop in placed.serial
         ):
-            body, update = (), replace(update, combiner=None)  # its first instruction can start the sum
-        body += self.nest(placed, leaves[start:], cores.steps(update) if cores else (update,))
+            before, update = (), replace(update, combiner=None)  # its first instruction can start the sum
+        step = cores.steps(update) if cores else (update,)
+        after: Body = ()
         if across := self.partial_digits(placed, layout, spatial):
             bound = (loop for loop in leaves if loop.reduces and loop.unit)
-            body += (AllReduce(tile, formula.combiner, across, stage.origin(*bound)),)
+            after = (AllReduce(tile, formula.combiner, across, stage.origin(*bound)),)
+        repair, last_repair = self.repairs(placed, accumulator, spatial)
+        if stage.rolls:
+            return self.roll(placed, tile, before, repair + step, after + last_repair)
+
+        rolled = [guest for guest in self.rolled if guest.stage.host and guest.stage.host[0] is stage]
+        hosting = [leaves.index(guest.stage.host[1]) + 1 for guest in rolled if guest.stage.host]
+        if len(set(hosting)) > 1:
+            raise refusal(rolled[-1].stage, f"All that rolls in {stage.name} must do so at one loop.")
+        inner = max(hosting, default=start)
+        loops = self.nest(placed, leaves[start:inner], repair + self.nest(placed, leaves[inner:], step))
+        for guest in rolled:
+            before, after = self.rolled[guest][0] + before, self.rolled[guest][1] + after
+            if running := self.running.get(guest.stage.tensor):
+                self.tiles[guest.stage.tensor] = running.tile, self.tiles[guest.stage.tensor][1]
+        body = before + loops + after + last_repair
         if accumulator is target:
             return body
         result = expr.cast(accumulator, stage.tensor.dtype)
@@ -134,6 +152,41 @@ class _Builder:
                 finish = (Serial(placed.vars[loop], finish, stage.origin(loop)),)
         return self.nest(placed, leaves[:start], (Allocate(tile), *body, *finish))
 
+    def roll(self, placed: Placed, tile: Tile, before: Body, step: Body, after: Body) -> Body:
+        """Returns what goes inside the host's loop. A stage that is read there is combined there too."""
+        tensor, combiner = placed.stage.tensor, placed.formula.combiner
+        if not placed.accumulates_in_place:
+            raise refusal(
+                placed.stage, f"{placed.stage.name} is rounded to {tensor.dtype}, so it cannot roll."
+            )
+        if combiner and any(
+            other.repair and other.repair.read.source is tensor for other in self.launch.stages
+        ):
+            self.running[tensor] = running = Running(tile, combiner)
+            self.tiles[tensor] = running.safe, self.tiles[tensor][1]
+            step, after = running.around(step + after), ()
+        self.rolled[placed] = (Allocate(tile), *before), after
+        return step
+
+    def repairs(self, placed: Placed, accumulator: Load, layout: Layout) -> tuple[Body, Body]:
+        """What a sum under a running maximum does before each tile's terms, and at its end."""
+        if not (repair := placed.repair):
+            return (), ()
+        running, read, name = self.running[repair.read.source], self.on_tiles(repair.read), placed.stage.name
+        assert isinstance(read, Load)
+        body, factor = running.factor(repair.derivation, read.indices, self.finished)
+        last = running.last_factor(read.indices, self.on_tiles(repair.has_terms), accumulator.dtype)
+        purpose, mask = f"Repair {name}", expr.all_of(placed.in_tile)
+        each = self.assign(
+            placed, accumulator, expr.cast(factor, accumulator.dtype), layout, purpose, "mul", mask
+        )
+        return (*body, each), (
+            replace(each, value=last, purpose=f"With all terms masked, {name} is undefined"),
+        )
+
+    def finished(self, value: Expr) -> Expr:
+        return approximate(value) if self.approximates else value
+
     def assign(
         self,
         placed: Placed,
@@ -146,7 +199,7 @@ class _Builder:
     ) -> Assign:
         used = {*layout.loops, *layout.thread_vars}
         loops = [loop for loop, var in placed.vars.items() if var in used or var in placed.axes]
-        value = approximate(value) if self.approximates else value
+        value = self.finished(value)
         return Assign(
             target, value, layout, placed.stage.origin(*loops), purpose, combiner, self.on_tiles(mask)
         )
@@ -173,23 +226,28 @@ class _Builder:
 
     def layout(self, placed: Placed, value: Expr, mask: Expr) -> Layout:
         stage = placed.stage
-        written = None if placed.region or placed.formula.combiner else self.global_target(placed)
+        written = self.global_target(placed) if placed.is_stored and not placed.formula.combiner else None
         if placed.layout and placed.vars:
             return placed.layout
         traffic = Traffic.of(written, value, mask)
-        if layout := placed.layout or layouts.adopted(placed.axes, value):
-            return layouts.widened(layout, traffic)
-        regular = bool(placed.formula.combiner) or stage.scope == "local"
+        held = placed.layout or layouts.adopted(placed.axes, value)
+        if held and (
+            placed.layout or not traffic or all(at.part(is_thread_part).terms for at in held.places.values())
+        ):
+            return layouts.widened(held, traffic)
+        regular = bool(placed.formula.combiner or held) or stage.scope == "local"
         width = stage.cooperation.width if stage.cooperation else None
-        return layouts.coalesced(placed.axes, self.thread, traffic, width, regular)
+        own = layouts.coalesced(placed.axes, self.thread, traffic, width, regular)
+        return own if not held or layouts.finds_registers(own, value) else layouts.widened(held, traffic)
 
     def global_target(self, placed: Placed) -> Load:
-        return Load(self.stored[placed.stage.tensor], tuple(map(unfuse, placed.position)))
+        coordinates = (unfuse(placed.values[axis]) for axis in placed.stage.formula.axes)
+        return Load(self.stored[placed.stage.tensor], tuple(coordinates))
 
     def target(self, placed: Placed, layout: Layout) -> Load:
         """Where the stage's statement writes. This makes its tile, if it has one."""
         stage, region = placed.stage, placed.region
-        if region is None:
+        if region is None or placed.is_stored:
             return self.global_target(placed)
         position = tuple(map(unfuse, placed.position))
         arrangement: Storage | Layout
@@ -198,13 +256,23 @@ class _Builder:
         elif region.layout:
             arrangement = region.layout
         else:
-            places = dict(zip(region.axes, (at.substitute(layout.places) for at in position), strict=True))
-            serial = (placed.vars[loop] for loop in placed.serial if not loop.reduces)
-            arrangement = replace(layout, places=places, loops=(*serial, *layout.loops))
+            arrangement = self.where_computed(placed, dict(zip(region.axes, position, strict=True)), layout)
         stages = stage.host[1].pipeline_stages if stage.host and self.can_run_ahead(placed) else 1
         tile = Tile(stage.name, stage.tensor.dtype, region.axes, arrangement, stages, stage.origin())
         self.tiles[stage.tensor] = tile, region
         return Load(tile, position)
+
+    def where_computed(self, placed: Placed, position: Mapping[Var, Index], layout: Layout) -> Layout:
+        """The layout of a tile whose elements stay in the registers of the threads that compute them."""
+        places = {axis: at.substitute(layout.places) for axis, at in position.items()}
+        if not set(thread_digits(layout.places.values())) <= set(thread_digits(places.values())):
+            name = placed.stage.name
+            cause = f"{name} is in registers, but some of its threads compute none of the elements they read."
+            raise refusal(placed.stage, cause, f'Use s["{name}"].set_scope("shared").')
+        serial = (placed.vars[loop] for loop in placed.serial if not loop.reduces)
+        inside = expr.substitute(self.on_tiles(expr.all_of(placed.in_tile)), layout.places)
+        loops, active = (*serial, *layout.loops), expr.all_of([layout.active, inside])
+        return replace(layout, places=places, loops=loops, active=active).only(places)
 
     def accumulator(self, placed: Placed, outside: Sequence[Loop], layout: Layout) -> Load:
         """Registers for the elements whose reductions are under way at the same time."""
@@ -237,10 +305,11 @@ class _Builder:
     def nest(self, placed: Placed, loops: Sequence[Loop], body: Body) -> Body:
         for loop in reversed(loops):
             guests = self.launch.guests(placed, loop)
-            ahead = [guest for guest in guests if self.tile_of(guest).stages > 1]
-            for guest in reversed(guests):
-                if guest not in ahead:
-                    body = (Allocate(self.tile_of(guest)), *self.bodies[guest], *body)
+            ahead = [guest for guest in guests if not guest.is_stored and self.tile_of(guest).stages > 1]
+            for guest in reversed([guest for guest in guests if guest not in ahead]):
+                lives_here = not (guest.is_stored or guest.stage.rolls)
+                body = (*([Allocate(self.tile_of(guest))] if lives_here else []), *self.bodies[guest], *body)
+            start, stop = self.needed_range(placed, loop)
             origin = placed.stage.origin(loop)
             if loop.pipeline_stages > 1:
                 if not ahead:
@@ -257,14 +326,29 @@ class _Builder:
                     placed.vars[loop],
                     body,
                     origin,
+                    start=start,
+                    stop=stop,
                     copies=copies,
                     stages=loop.pipeline_stages,
                     producer=loop.has_producer,
                 )
                 body = (*(Allocate(self.tile_of(guest)) for guest in ahead), pipeline)
             elif loop in placed.serial:
-                body = (Serial(placed.vars[loop], body, origin, loop.mode == "unroll"),)
+                body = (Serial(placed.vars[loop], body, origin, loop.mode == "unroll", start, stop),)
         return body
+
+    def needed_range(self, placed: Placed, loop: Loop) -> tuple[Index | None, Index | None]:
+        """A reduction's loop leaves out the tiles in which every term, of all that it reduces, is masked."""
+        if not (loop.reduces and loop in placed.serial and loop.mode == "serial"):
+            return None, None
+        reducing = [
+            placed,
+            *(guest for guest in self.rolled if guest.stage.host and guest.stage.host[0] is placed.stage),
+        ]
+        outer = placed.around(loop)
+        first, *others = ([over_tile(need, outer, best=True) for need in each.needs] for each in reducing)
+        common = (slack for slack in first if slack and all(slack in other for other in others))
+        return visible_range(placed.vars[loop], common)
 
     def tile_of(self, placed: Placed) -> Tile:
         return self.tiles[placed.stage.tensor][0]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import COMBINERS, FALSE, TRUE, Load, Op, Reduce, all_of, cast, op
-from nautilus.ir.index import IndexLike, Var, index
+from nautilus.ir.index import Atom, Computed, IndexLike, Var, index
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 
@@ -36,7 +36,8 @@ class Formula:
         """The tensor that this copies element for element, if it does nothing else."""
         match self.term:
             case Load(Tensor() as source, indices) if not self.combiner:
-                return source if indices == tuple(map(index, self.axes)) else None
+                whole = source.shape == tuple(axis.extent for axis in self.axes)
+                return source if whole and indices == tuple(map(index, self.axes)) else None
         return None
 
     @property
@@ -70,13 +71,18 @@ def pieces(tensor: Tensor, name: str) -> Iterator[Piece]:
     """The formula of `tensor`, after one for each reduction that is nested in it."""
     assert tensor.body
     cutter = _Cutter(name, tensor.line)
-    match tensor.body:
+    match expr.map_indices(tensor.body, lambda at: at.replace(_sole_value)):
         case Op("cast", (Reduce() as whole,)) | (Reduce() as whole) if whole.kind in COMBINERS:
             formula = cutter.reduction(whole, tensor.axis, TRUE)
         case body:
             formula = Formula(tensor.axis, cutter.cut(body, tensor.axis, TRUE))
     yield from cutter.found
     yield Piece(tensor, formula)
+
+
+def _sole_value(atom: Atom) -> int | None:
+    """A subscript from data into an extent of 1 is 0 wherever its guard lets it be read."""
+    return atom.lo if isinstance(atom, Computed) and atom.lo == atom.hi else None
 
 
 class _Cutter:

@@ -54,6 +54,7 @@ class Split:
 class Fuse:
     parts: tuple[Loop, ...]
     fused: Loop
+    backwards: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ class LoopTree:
         for relation in reversed(self.relations):
             if isinstance(relation, Fuse):
                 whole = values[relation.fused]
+                whole = extents[relation.fused] - 1 - whole if relation.backwards else whole
                 parts = unflatten(whole, (extents[part] for part in relation.parts))
                 values.update(zip(relation.parts, parts, strict=True))
                 continue

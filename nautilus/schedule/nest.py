@@ -36,10 +36,11 @@ def _stage_lines(launch: Placement, placed: Placed, depth: int) -> Iterator[Nest
     instruction = stage.cooperation and stage.cooperation.instruction
     sharing = f"by {instruction}" if instruction else "shared out among the threads"
     note = ""
-    if placed.region:
+    if placed.region and not placed.is_stored:
         shape = " × ".join(str(axis.extent) for axis in placed.region.axes) or "1"
         share = f", {placed.region.size} a thread" if placed.region.layout else ""
         note = f"  # {shape} in {'shared memory' if stage.scope == 'shared' else 'registers'}{share}"
+        note += ", running on from tile to tile" * stage.rolls
         note += f", {sharing}" if instruction and not placed.vars else ""
     for loop, var in placed.vars.items():
         remark = _remark(loop, sharing if var in placed.axes else "")
@@ -48,6 +49,8 @@ def _stage_lines(launch: Placement, placed: Placed, depth: int) -> Iterator[Nest
         depth += 1
         for guest in launch.guests(placed, loop):
             yield from _stage_lines(launch, guest, depth)
+    if placed.repair:
+        note += f"{',' if note else '  #'} repaired when {placed.repair.read.source.name} changes"
     yield NestLine(depth, _statement(placed) + note, stage.origin())
 
 

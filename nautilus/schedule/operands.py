@@ -86,7 +86,7 @@ def operands_within(formula: Formula, axes: Collection[Var]) -> list[Expr]:
         if (node, guarded) in seen or node.vars.isdisjoint(formula.reduce_axes) or isinstance(node, Index):
             return
         seen.add((node, guarded))
-        if node.vars <= set(axes) and expr.loads(node) and not (guarded and _has_computed_subscript(node)):
+        if node.vars <= set(axes) and expr.loads(node) and not (guarded and has_computed_subscript(node)):
             found[narrowed(node)] = None
         else:
             for child, condition in expr.guarded_children(node):
@@ -100,7 +100,7 @@ def joined(formula: Formula, axes: Collection[Var], dtype: str) -> tuple[Formula
     """A sum with its factors and masks that use only `axes` joined into one factor, and that factor."""
     others = {*formula.axes, *formula.reduce_axes} - set(axes)
     rest, own = Product.of(formula.term).split(others)
-    if formula.combiner != "add" or not own or _has_computed_subscript(formula.where):
+    if formula.combiner != "add" or not own or has_computed_subscript(formula.where):
         return formula, None
     masks = [
         part
@@ -165,6 +165,6 @@ def is_guarded(operand: Expr, formula: Formula) -> bool:
     return formula.where is not TRUE or not own.issuperset(reads)
 
 
-def _has_computed_subscript(root: Expr) -> bool:
+def has_computed_subscript(root: Expr) -> bool:
     indices = (node for node in expr.walk(root) if isinstance(node, Index))
     return any(isinstance(atom, Computed) for subscript in indices for atom in subscript.atoms())

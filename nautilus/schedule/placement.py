@@ -6,20 +6,22 @@ readers need.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import prod
 
 from nautilus.errors import ScheduleError
 from nautilus.ir import expr
-from nautilus.ir.expr import TRUE, at_most
+from nautilus.ir.expr import TRUE, Load, at_most
 from nautilus.ir.index import Atom, Fused, Index, IndexLike, Var, flatten, index, unfuse
 from nautilus.ir.layout import Layout, ThreadVar
 from nautilus.ir.names import Namer
 from nautilus.ir.node import Expr
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS, VIRTUAL_THREAD, Loop, Resolved, below
+from nautilus.schedule.order import in_running_order, is_inside
 from nautilus.schedule.region import Coordinates, Region, cover
+from nautilus.schedule.repairs import Repair, find_repair, needed_conditions
 from nautilus.schedule.schedule import Schedule
 from nautilus.schedule.stage import Stage
 
@@ -40,6 +42,13 @@ class Placed:
     in_tensor: list[Expr] = field(default_factory=list)  # false where the tile hangs over the tensor's edge
     labels: dict[Index, str] = field(default_factory=dict)
     reorders: bool = False  # its reduction takes the terms in another order than the formula's
+    values: dict[Var, Index] = field(default_factory=dict)  # of the axes of the stage's own formula
+    repair: Repair | None = None  # if it is a sum that reads a running maximum
+    needs: list[Expr] = field(default_factory=list)  # conditions without which a term may be skipped
+
+    @property
+    def is_stored(self) -> bool:
+        return self.region is None or self.stage.stored_along is not None
 
     def around(self, loop: Loop) -> tuple[Var, ...]:
         """The variables that stand still during one iteration of `loop`."""
@@ -79,7 +88,8 @@ class Placement:
 def place(schedule: Schedule) -> list[Placement]:
     """The launches in order. A stage that nothing needs, or that has no elements, gets none."""
     launches: list[Placement] = []
-    for stage, formula in reversed(schedule.expanded().items()):
+    formulas, written_out = schedule.expanded(), schedule.expanded(through_tiles=True)
+    for stage in reversed(in_running_order(formulas)):
         reads = list(_reads_of(stage, launches))
         if not reads and stage.tensor not in schedule.outputs:
             continue
@@ -93,7 +103,9 @@ def place(schedule: Schedule) -> list[Placement]:
                 continue
             launch, placed = Placement(), Placed(stage, None, ())
             launches.insert(0, launch)
-        _Placer(launch, placed, formula).run()
+        _Placer(launch, placed, formulas[stage]).run()
+        if placed.formula.combiner:
+            _examine_terms(placed, written_out)
         launch.stages.insert(0, placed)
     return launches
 
@@ -106,9 +118,31 @@ def refusal(stage: Stage, cause: str, remedy: str = "", loop: Loop | None = None
 def _reads_of(stage: Stage, launches: list[Placement]) -> Iterator[tuple[Placed, Coordinates]]:
     for launch in launches:
         for placed in launch.stages:
-            yield from (
-                (placed, load.indices) for load in placed.formula.loads if load.source is stage.tensor
-            )
+            reads = [*placed.formula.loads, *([placed.repair.read] if placed.repair else [])]
+            yield from ((placed, load.indices) for load in reads if load.source is stage.tensor)
+
+
+def _examine_terms(placed: Placed, formulas: Mapping[Stage, Formula]) -> None:
+    """Finds a reduction's masks, and its repair if it reads a stage that is unfinished where it runs."""
+    stage, formula = placed.stage, formulas[placed.stage]
+    placed.needs = [expr.substitute(condition, placed.values) for condition in needed_conditions(formula)]
+    sources = filter(None, (stage.schedule.producer(load.source) for load in formula.loads))
+    for source in {
+        source: None for source in sources if source.rolls and source.host and is_inside(stage, *source.host)
+    }:
+        if placed.repair or source.host not in (
+            stage.host if stage.rolls else None,
+            *((stage, x) for x in placed.vars),
+        ):
+            cause = f"{stage.name} reads {source.name} while that is unfinished, and cannot be repaired."
+            raise refusal(source, cause, "Only the loop's own sums can be, for one running stage each.")
+        try:
+            repair = find_repair(stage.name, formula, source.tensor, formulas[source])
+        except ScheduleError as error:
+            raise refusal(source, error.cause, error.remedy) from None
+        read, has_terms = (expr.substitute(part, placed.values) for part in (repair.read, repair.has_terms))
+        assert isinstance(read, Load)
+        placed.repair = Repair(read, repair.derivation, has_terms)
 
 
 def _attach(
@@ -116,29 +150,39 @@ def _attach(
 ) -> tuple[Placement, Placed]:
     assert stage.host
     host_stage, loop = stage.host
-    for reader, _ in reads:
-        if not _is_inside(reader.stage, host_stage, loop):
+    # What rolls outlives the loop: it may be read wherever its host may.
+    reach = host_stage.host if stage.rolls and host_stage.host else stage.host
+    for reader, _ in reads if stage.stored_along is None else ():
+        if not is_inside(reader.stage, *reach):
             cause = (
                 f"{stage.name} is computed at {loop} of {host_stage.name}, but {reader.stage.name} reads it"
             )
             remedy = f"Compute {stage.name} further out, or {reader.stage.name} further in."
             raise refusal(stage, f"{cause} outside that loop.", remedy)
-    launch, host = next((launch, host) for launch in launches if (host := launch.of(host_stage)))
-    enclosing = host.around(loop)
+    found = [(launch, host) for launch in launches if (host := launch.of(host_stage))]
+    if not found:
+        raise refusal(stage, f"{stage.name} is computed inside {host_stage.name}, which nothing needs.")
+    launch, host = found[0]
+    enclosing, names = host.around(loop), [axis.name for axis in stage.axis]
+    accesses = [indices for _, indices in reads]
+    if stage.stored_along is not None:
+        accesses = [tuple(host.values[axis.axis] for axis in stage.stored_along if axis.axis)]
+        if host.region or not all(any(var in at.vars for at in accesses[0]) for var in enclosing if var.hi):
+            cause = (
+                f"{stage.name} would be stored more than once, or {host_stage.name} has no launch of its own."
+            )
+            raise refusal(stage, cause, "Name a loop outside which only its own axes are cut.")
     layouts = [reader.layout for reader, _ in reads]
     places = None
-    if stage.scope == "local" and all(layouts) and not stage.binds_elements and not stage.cooperation:
+    if (
+        stage.scope == "local"
+        and all(layouts)
+        and not (stage.binds_elements or stage.cooperation or stage.rolls)
+    ):
         places = {axis: at for layout in layouts if layout for axis, at in layout.places.items()}
-    region = cover([indices for _, indices in reads], enclosing, [axis.name for axis in stage.axis], places)
-    return launch, Placed(stage, region, enclosing)
-
-
-def _is_inside(stage: Stage, host: Stage, loop: Loop) -> bool:
-    if stage is host or not stage.host:
-        return stage is host
-    if stage.host[0] is host:
-        return host.tree.leaves.index(stage.host[1]) >= host.tree.leaves.index(loop)
-    return _is_inside(stage.host[0], host, loop)
+    return launch, Placed(
+        stage, cover(accesses, host.enclosing if stage.rolls else enclosing, names, places), enclosing
+    )
 
 
 class _Placer:
@@ -159,7 +203,7 @@ class _Placer:
         )
         if reduction is None:
             reduction = self.follow_loops()
-        values, inside = reduction
+        values, inside = self.follow_host() if stage.rolls else reduction
         coordinates = placed.position
         if region:
             along = dict(zip(region.axes, placed.position, strict=True))
@@ -169,7 +213,8 @@ class _Placer:
         if not region:
             placed.in_tile = [bound for bound in placed.in_tile if bound not in placed.in_tensor]
         formula = self.formula
-        formula = formula.at(dict(zip(formula.axes + formula.reduce_axes, coordinates + values, strict=True)))
+        placed.values = dict(zip(formula.axes + formula.reduce_axes, coordinates + values, strict=True))
+        formula = formula.at(placed.values)
         where = expr.all_of([*inside, formula.where])
         placed.formula = Formula(placed.axes, formula.term, formula.combiner, (), where)
 
@@ -180,6 +225,24 @@ class _Placer:
         self.placed.axes, self.placed.reduced = region.axes + reduced, frozenset(reduced)
         self.placed.layout, self.placed.reorders = region.layout, bool(reduced)
         return tuple(map(index, reduced)), []
+
+    def follow_host(self) -> tuple[Coordinates, list[Expr]]:
+        """A reduction that rolls takes, in each iteration, the same stretch of its axis as its host."""
+        placed, stage, (own,) = self.placed, self.stage, self.formula.reduce_axes
+        assert stage.host and self.region
+        host = self.launch.of(stage.host[0])
+        assert host
+        stretch = cover([(host.values[host.stage.formula.reduce_axes[0]],)], placed.enclosing, [own.name])
+        (value,), length = stretch.coordinates, stretch.size
+        apart = all(weight % length == 0 for atom, weight in value.terms if atom not in stretch.axes)
+        only_reduces = all(loop.reduces or not host.vars[loop].hi for loop in host.serial)
+        if not (apart and only_reduces and stage.loops_are_untouched and stage.scope == "local"):
+            cause = f"{stage.name} can roll only in registers, with its own loops left alone, and while the"
+            raise refusal(
+                stage, f"{cause} serial loops of {host.stage.name} cut its reduction into equal tiles."
+            )
+        placed.axes, placed.reduced = self.region.axes + stretch.axes, frozenset(stretch.axes)
+        return (value,), [below(value, own.extent)]
 
     def follow_loops(self) -> tuple[Coordinates, list[Expr]]:
         """Returns the values of the reduction's axes, and the conditions that keep them in range."""

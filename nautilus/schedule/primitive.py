@@ -61,6 +61,12 @@ def whole_number(value: object, what: str, least: int = 1, most: int = LARGEST_N
     return int(value)
 
 
+def yes_or_no(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise ScheduleError(f"{what} must be True or False, not {str(value)[:40]}.")
+    return value
+
+
 def one_of(value: object, choices: Collection[str], what: str) -> str:
     if isinstance(value, str) and value in choices:
         return value
@@ -72,6 +78,14 @@ def one_of(value: object, choices: Collection[str], what: str) -> str:
 @dataclass(frozen=True)
 class ThreadAxis:
     unit: str
+
+    @property
+    def var(self) -> ThreadAxis:
+        return self
+
+    def equal(self, value: object) -> tuple[str, object]:
+        """For `set_store_predicate(axis.var.equal(0))`."""
+        return self.unit, value
 
 
 def thread_axis(dom: object = None, tag: str = "", name: str = "") -> ThreadAxis:

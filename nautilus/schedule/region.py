@@ -12,6 +12,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from nautilus.ir.expr import all_of, less
 from nautilus.ir.index import Atom, Computed, Fused, Index, Var, index, linear, separate, unflatten, unfuse
 from nautilus.ir.layout import Layout, is_thread_part
 from nautilus.ir.names import Namer
@@ -144,7 +145,8 @@ def _project(region: Region, places: Mapping[Var, Index]) -> Layout:
         own = [Var(name, extent) for name, (extent, _) in zip(names, digits, strict=False)]
         projected[axis] = sum((loop * stride for loop, (_, stride) in zip(own, digits, strict=True)), start)
         loops += own
-    return Layout(projected, tuple(loops))
+    inside = all_of(less(place, axis.extent) for axis, place in projected.items())  # strips may reach further
+    return Layout(projected, tuple(loops), active=inside)
 
 
 def _digits(values: Sequence[Index]) -> list[tuple[int, int]]:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from nautilus.errors import LimitError, ScheduleError
+from nautilus.errors import LimitError, NautilusError, ScheduleError
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load, all_of, less, op
 from nautilus.ir.index import Var, index
 from nautilus.ir.names import Namer
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor, distinct_names, in_order
-from nautilus.schedule import operands
+from nautilus.schedule import common, operands, parts
 from nautilus.schedule.formula import Formula, pieces
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.primitive import ThreadAxis, one_of, primitive, primitives_of, whole_number
+from nautilus.schedule.repairs import find_repair
 from nautilus.schedule.stage import SCOPES, LoopRef, Stage
 from nautilus.schedule.trace import Step, read_steps
 
@@ -32,6 +34,7 @@ class Schedule:
     def __init__(self, outputs: Tensor | Iterable[Tensor]) -> None:
         self.outputs = _computed_tensors(outputs)
         self.trace: list[Step] = []
+        self.lines: dict[int, int] = {}  # of the steps that were read from text, by position
         self.stages: list[Stage] = []  # each after those that it reads
         self.freedoms: dict[str, None] = {}  # the numeric freedoms that primitives took
         self.strict = False
@@ -74,8 +77,15 @@ class Schedule:
     def is_plain(self) -> bool:
         return not self.trace
 
-    def expanded(self) -> dict[Stage, Formula]:
-        """The formula of each stage that is not inlined, with the inlined ones written into it."""
+    def expanded(self, through_tiles: bool = False) -> dict[Stage, Formula]:
+        """The formula of each stage that is not inlined, with the inlined ones written into it.
+
+        `through_tiles` treats the elementwise stages that are computed on the chip as inlined too.
+        """
+        written_out = self._written_out(through_tiles).items()
+        return {stage: formula for stage, formula in written_out if not _is_inlined(stage, through_tiles)}
+
+    def _written_out(self, through_tiles: bool) -> dict[Stage, Formula]:
         inlined: dict[object, Formula] = {}
         formulas: dict[Stage, Formula] = {}
 
@@ -90,11 +100,11 @@ class Schedule:
             formula = stage.formula.map(lambda part: expr.rewrite(part, expand)) if inlined else stage.formula
             if inlined and sum(1 for _ in expr.walk(formula.term)) > MAX_INLINED_NODES:
                 cause = f"Inlining makes {stage.name} larger than {MAX_INLINED_NODES:,} operations."
-                raise LimitError(cause, "Store one of the stages that it reads.", stage.tensor.line)
-            if stage.inlined:
+                steps = (step for other in self.stages if other.tensor in inlined for step in other.steps)
+                raise LimitError.at(steps, cause, "Store one of the stages that it reads.", stage.tensor.line)
+            formulas[stage] = formula
+            if _is_inlined(stage, through_tiles):
                 inlined[stage.tensor] = formula
-            else:
-                formulas[stage] = formula
         return formulas
 
     # Primitives that add a stage
@@ -126,24 +136,55 @@ class Schedule:
         stage, scope = self[tensor], one_of(scope, SCOPES, "scope")
         formula = self._reduction(stage)
         chosen = [loop.axis for loop in map(stage.find, _listed(axes)) if loop.axis]
-        parts = operands.operands_within(formula, chosen)
-        if dtype is not None and parts:
+        found = operands.operands_within(formula, chosen)
+        if dtype is not None and found:
             formula, part = operands.joined(formula, chosen, one_of(dtype, dtypes.FLOATS, "float type"))
-            parts = [part] if part else []
+            found = [part] if part else []
             if part and not operands.is_exact(part):
                 self.freedoms[f"a computed factor is rounded to {dtype}"] = None
-        if not parts:
+        if not found:
             cause = f"No part of the term of {stage.name} reads memory through just these axes."
             raise ScheduleError(cause, "Name a reduction axis and the other axes of one operand.")
         stage.formula = formula
-        return tuple(self._cache_operand(stage, part, scope) for part in parts)
+        return tuple(self._cache_operand(stage, part, scope) for part in found)
+
+    @primitive
+    def cache_common(self, tensor: StageRef, scope: str, readers: Sequence[StageRef]) -> Tensor:
+        """A stage for the largest value that all `readers` compute alike from one element of `tensor`."""
+        source, scope = self.tensor(tensor), one_of(scope, SCOPES, "scope")
+        formulas, _ = self._reads(source, readers, always_expand=True)
+        own = list(formulas.values())
+        aligned = common.alignments(own, source)
+        part = common.largest_common_part(own, aligned, source) if aligned else None
+        if not aligned or part is None or (isinstance(part, Load) and self.producer(source)):
+            raise ScheduleError(f"These stages compute nothing alike from {self.names[source]}.")
+        axes = operands.axes_in_memory_order(part, own[0].axes + own[0].reduce_axes)
+        name, value = self._name_of(part, axes) or self.names[source], operands.in_bounds_everywhere(part)
+        cache = self._add(f"{name}_{scope}", Formula(axes, value), next(iter(formulas)))
+        cache.declared_scope = scope
+        for (stage, formula), pairs in zip(formulas.items(), aligned, strict=True):
+            read = Load(cache.tensor, tuple(index(pairs[axis]) for axis in axes))
+            _redirect({stage: formula}, {expr.substitute(part, pairs): read})
+        return cache.tensor
+
+    def _name_of(self, value: Expr, axes: Sequence[Var]) -> str | None:
+        """Of the inlined stage that this value is."""
+        for stage, formula in self._written_out(through_tiles=False).items():
+            if stage.inlined and len(moving := [axis for axis in formula.axes if axis.extent > 1]) == len(
+                axes
+            ):
+                if formula.at(dict(zip(moving, axes, strict=True))).term is value:
+                    return stage.name
+        return None
 
     @primitive
     def cache_write(self, tensor: StageRef, scope: str) -> Tensor:
         """A stage in "local" or "shared" memory that takes over the computing. `tensor` copies from it."""
         stage, scope = self[tensor], one_of(scope, SCOPES, "scope")
         self._require_unscheduled_reduction(stage, "cache_write")
-        dtype = None if stage.formula.combiner else stage.tensor.dtype  # a sum is rounded only as it is stored
+        dtype = (
+            None if stage.formula.combiner else stage.tensor.dtype
+        )  # a sum is rounded only as it is stored
         cache = self._add(f"{stage.name}_{scope}", stage.formula, stage, dtype)
         cache.declared_scope = scope
         stage.formula = Formula(stage.formula.axes, Load(cache.tensor, tuple(map(index, stage.formula.axes))))
@@ -162,9 +203,11 @@ class Schedule:
         position = whole_number(factor_axis, "factor_axis", -len(formula.axes) - 1, len(formula.axes))
         if not loop.reduces:
             raise ScheduleError(f"{stage.name} does not reduce over {loop}.", "Name a loop of its reduction.")
-        if any(leaf.reduces and (leaf.unit or stage.guests(leaf)) for leaf in stage.tree.leaves):
-            cause = f"A reduction loop of {stage.name} is bound, or a stage is computed at one."
-            raise ScheduleError(cause, "Apply rfactor before bind and compute_at.")
+        for leaf in stage.tree.leaves:
+            if leaf.reduces and (claim := stage.claim_on(leaf)):
+                raise ScheduleError(
+                    claim, "Apply rfactor before that, and schedule the stage that it returns."
+                )
         extents = stage.tree.extents(var.extent for var in formula.axes + formula.reduce_axes)
         resolved = stage.tree.resolve(extents, lambda leaf, extent: Var(leaf.name, extent))
         values = zip(formula.reduce_axes, stage.reduce_axis, strict=True)
@@ -212,7 +255,7 @@ class Schedule:
         if sorted(order) != unchanged:
             raise ScheduleError(f"order must name each axis of {source!r} once, such as {unchanged[::-1]}.")
         formula = Formula(tuple(axes[axis] for axis in order), term)
-        padded = self._add(f"{self.names[source]}_padded", formula, stages[0])
+        padded = self._add(f"{self.names[source]}_padded", formula, next(iter(stages)))
         padded.data_shape = tuple(source.shape[axis] for axis in order)
         _redirect(
             stages, {read: Load(padded.tensor, tuple(read.indices[axis] for axis in order)) for read in reads}
@@ -238,6 +281,42 @@ class Schedule:
             self.freedoms["a factor is moved out of a sum"] = None
         return rest.tensor
 
+    @primitive
+    def rfactor_dependent(self, tensor: StageRef, factor: int) -> tuple[Tensor, ...]:
+        """Cuts a maximum's axis into parts of `factor`, for it and for all sums that read it along that axis.
+
+        Each part reads its own maximum, so parts are independent; the stages themselves then only merge them,
+        with a repair. Returns the new stages, the maximum's first. Their first axis is the part.
+        """
+        stage, span = self[tensor], whole_number(factor, "factor")
+        formulas, source = self.expanded(), self._reduction(stage)
+        lengths = [axis.extent for axis in source.reduce_axes]
+        sums = {
+            other: find_repair(other.name, formula, stage.tensor, source)
+            for other, formula in formulas.items()
+            if [axis.extent for axis in formula.reduce_axes] == lengths
+            and any(load.source is stage.tensor for load in formula.loads)
+        }
+        if len(lengths) != 1 or not sums:
+            raise ScheduleError(
+                f"No sum reads {stage.name} along its one axis.", "Use rfactor, or inline first."
+            )
+        for other in (stage, *sums):
+            self._require_unscheduled_reduction(other, "rfactor_dependent")
+        part = Var("part", max(-(-lengths[0] // span), 1))
+        made: list[Tensor] = []
+        for other in (stage, *sums):
+            formula = parts.partial(formulas[other], part, span)
+            formula = parts.reading_part(formula, sums[other].read, made[0]) if made else formula
+            made.append(self._add(f"{other.name}_part", formula, other).tensor)
+            other.formula = parts.merged(formulas[other], made[-1])
+            if other in sums:
+                other.formula = parts.repaired(other.formula, sums[other], made[0], source.combiner or "")
+            other.tree.drop_reduction()
+            other.add_axes([part], reduces=True)
+        self.freedoms["the parts of a sum are repaired as they are merged"] = None
+        return tuple(made)
+
     def _reduction(self, stage: Stage) -> Formula:
         if not stage.formula.combiner:
             raise ScheduleError(f"{stage.name} is not a reduction.")
@@ -248,10 +327,12 @@ class Schedule:
             cause = f"The reduction of {stage.name} has been scheduled already."
             raise ScheduleError(cause, f"Apply {action} first, and schedule the stage that it returns.")
 
-    def _cache(self, source: Tensor, scope: str, stages: Sequence[Stage], reads: Sequence[Load]) -> Tensor:
+    def _cache(
+        self, source: Tensor, scope: str, stages: Mapping[Stage, Formula], reads: Sequence[Load]
+    ) -> Tensor:
         axes = _axes_like(reads[0], source.shape)
         name = f"{self.names[source].removesuffix('_shared').removesuffix('_padded')}_{scope}"
-        copy = self._add(name, Formula(axes, Load(source, tuple(map(index, axes)))), stages[0])
+        copy = self._add(name, Formula(axes, Load(source, tuple(map(index, axes)))), next(iter(stages)))
         copy.declared_scope = scope
         if producer := self.producer(source):
             copy.data_shape = producer.data_shape
@@ -263,10 +344,11 @@ class Schedule:
         source = self.tensor(largest.source)
         moving = [at.atom for at in largest.indices if at.terms]
         if part is largest and len(moving) == len(part.vars) and set(moving) == part.vars:
-            return self._cache(source, scope, [stage], [largest])
+            return self._cache(source, scope, {stage: formula}, [largest])
         axes = operands.axes_in_memory_order(part, formula.axes + formula.reduce_axes)
         value = operands.in_bounds_everywhere(part) if operands.is_guarded(part, formula) else part
-        cache = self._add(f"{self.names[source]}_{scope}", Formula(axes, value), stage)
+        stem = self.names[source].removesuffix("_local")
+        cache = self._add(f"{stem}_{'operand' if scope == 'local' else scope}", Formula(axes, value), stage)
         cache.declared_scope = scope
         read = Load(cache.tensor, tuple(map(index, axes)))
         stage.formula = replace(formula, term=expr.replace_nodes(formula.term, {part: read}))
@@ -276,14 +358,20 @@ class Schedule:
         if formula.rounds_by_order:
             self.freedoms[REORDERED] = None
 
-    def _reads(self, source: Tensor, readers: Sequence[StageRef]) -> tuple[list[Stage], list[Load]]:
-        stages = sorted({self[reader] for reader in _listed(readers)}, key=self.stages.index)
+    def _reads(
+        self, source: Tensor, readers: Sequence[StageRef], always_expand: bool = False
+    ) -> tuple[dict[Stage, Formula], list[Load]]:
+        """The readers' formulas, written out where they read `source` by way of inlined stages; and the reads."""
         actual = self.readers(source)
-        if not stages or any(stage not in actual for stage in stages):
+        stages = sorted({self[reader] for reader in _listed(readers)}, key=self.stages.index)
+        indirect = [stage for stage in stages if always_expand or stage not in actual]
+        written_out = self._written_out(through_tiles=False) if indirect else {}
+        formulas = {stage: written_out[stage] if stage in indirect else stage.formula for stage in stages}
+        reads = [[load for load in formula.loads if load.source is source] for formula in formulas.values()]
+        if not reads or not all(reads):
             remedy = f"It is read by: {', '.join(stage.name for stage in actual) or 'nothing'}."
             raise ScheduleError(f"Each reader must be a stage that reads {self.names[source]}.", remedy)
-        reads = (load for stage in stages for load in stage.formula.loads if load.source is source)
-        return stages, list(dict.fromkeys(reads))
+        return formulas, list(dict.fromkeys(load for own in reads for load in own))
 
     def _add(self, name: str, formula: Formula, before: Stage, dtype: str | None = None) -> Stage:
         tensor = formula.as_tensor(self._namer(name), dtype, before.tensor.line)
@@ -309,7 +397,9 @@ class Schedule:
         return "".join(f"{step}\n" for step in self.trace)
 
     @classmethod
-    def from_json(cls, outputs: Tensor | Iterable[Tensor], steps: Iterable[object]) -> Schedule:
+    def from_json(cls, outputs: Tensor | Iterable[Tensor], steps: Sequence[object]) -> Schedule:
+        if not isinstance(steps, list | tuple):
+            raise ScheduleError(f"A schedule in JSON is a list of steps, not {type(steps).__name__}.")
         return cls(outputs)._replay((None, Step.from_json(record)) for record in steps)
 
     @classmethod
@@ -319,12 +409,28 @@ class Schedule:
 
     def _replay(self, steps: Iterable[tuple[int | None, Step]]) -> Schedule:
         for line, step in steps:
+            if line:
+                self.lines[len(self.trace)] = line
             try:
                 self.apply(step)
-            except ScheduleError as error:
+            except NautilusError as error:
                 error.line, error.step = line, len(self.trace)
                 raise
         return self
+
+    @contextmanager
+    def blaming_steps(self) -> Iterator[None]:
+        """An error that blames a step then quotes it, and has its line if it was read from text."""
+        try:
+            yield
+        except NautilusError as error:
+            if error.step is not None:
+                blamed = (x for x in self.stages for part in (x, *x.tree.loops) if error.step in part.steps)
+                formula = next((stage.tensor.line for stage in blamed), None)
+                place = f", for the formula on line {formula}" if formula else ""
+                error.remedy = f"{error.remedy} See the step {self.trace[error.step]}{place}.".lstrip()
+                error.line = self.lines.get(error.step, error.line)
+            raise
 
     def name_of_axis(self, axis: object, likely_owner: Stage | None = None) -> str:
         var = getattr(axis, "var", axis)
@@ -356,7 +462,8 @@ class Schedule:
     def loop_nest(self) -> str:
         from nautilus.schedule.nest import nest_lines  # it builds on this module
 
-        return "".join(f"{line.indented}\n" for line in nest_lines(self))
+        with self.blaming_steps():
+            return "".join(f"{line.indented}\n" for line in nest_lines(self))
 
     def _repr_markdown_(self) -> str:
         return f"```python\n{self.loop_nest()}```"
@@ -375,6 +482,10 @@ def _computed_tensors(outputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
     return tuple(dict.fromkeys(_listed(outputs)))
 
 
+def _is_inlined(stage: Stage, through_tiles: bool) -> bool:
+    return stage.inlined or (through_tiles and stage.scope != "global" and not stage.formula.combiner)
+
+
 def _listed(items: Any) -> Sequence[Any]:
     return items if isinstance(items, list | tuple) else [items]
 
@@ -387,6 +498,6 @@ def _axes_like(read: Load, shape: Sequence[int]) -> tuple[Var, ...]:
     return tuple(Var(name, extent) for name, extent in zip(names, shape, strict=True))
 
 
-def _redirect(stages: Iterable[Stage], copies: Mapping[Expr, Expr]) -> None:
-    for stage in stages:
-        stage.formula = stage.formula.map(lambda part: expr.replace_nodes(part, copies))
+def _redirect(formulas: Mapping[Stage, Formula], copies: Mapping[Expr, Expr]) -> None:
+    for stage, formula in formulas.items():
+        stage.formula = formula.map(lambda part: expr.replace_nodes(part, copies))

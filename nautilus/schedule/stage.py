@@ -13,7 +13,7 @@ from nautilus.ir.origin import Origin
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import THREAD_UNITS, VIRTUAL_THREAD, Fuse, Loop, LoopTree, Split
-from nautilus.schedule.primitive import ThreadAxis, one_of, primitive, thread_axis, whole_number
+from nautilus.schedule.primitive import ThreadAxis, one_of, primitive, thread_axis, whole_number, yes_or_no
 from nautilus.schedule.trace import Step
 from nautilus.target.matrix_units import MATRIX_UNITS
 
@@ -55,6 +55,10 @@ class Stage:
         self.add_axes(formula.reduce_axes, reduces=True)
         self.inlined = False
         self.host: tuple[Stage, Loop] | None = None
+        self.rolls = False  # its reduction advances with its host's loop
+        self.stored_along: tuple[Loop, ...] | None = (
+            None  # the host's axes, if the host's launch stores it too
+        )
         self.declared_scope = "global"
         self.cooperation: Cooperation | None = None
         self.storage_order: tuple[int, ...] | None = None
@@ -94,7 +98,7 @@ class Stage:
     @property
     def scope(self) -> str:
         """A stage that is computed inside another lives on the chip, even if nobody said where."""
-        if self.host and self.declared_scope == "global":
+        if self.host and self.declared_scope == "global" and self.stored_along is None:
             return "shared" if self.binds_elements else "local"
         return self.declared_scope
 
@@ -188,6 +192,14 @@ class Stage:
         self._reorder(self._distinct([self.leaf(loop) for loop in loops]))
 
     @primitive
+    def reverse(self, var: LoopRef) -> Loop:
+        """Runs a loop backwards, for instance so that the blocks with the most to do start first."""
+        loop = self._unclaimed(var, "reverse")
+        (backwards,) = self._new_loops([f"{loop}_back"], loop.reduces)
+        self.tree.add(Fuse((loop,), backwards, backwards=True))
+        return backwards
+
+    @primitive
     def bind(self, ivar: LoopRef, thread_ivar: ThreadAxis | str) -> None:
         """Gives each iteration to another block or thread. A reduction may be bound to threads."""
         loop = self._unmarked(ivar)
@@ -218,7 +230,7 @@ class Stage:
         With `producer`, a further warp starts the bulk copies, and the others only compute.
         """
         count, loop = whole_number(stages, "stages", 2, MAX_PIPELINE_STAGES), self._unmarked(var)
-        loop.pipeline_stages, loop.has_producer = count, bool(producer)
+        loop.pipeline_stages, loop.has_producer = count, yes_or_no(producer, "producer")
 
     @primitive
     def cooperate(
@@ -253,7 +265,9 @@ class Stage:
         down, across = (whole_number(count, "A number of warps", most=32) for count in warps)
         loop = None if first is None else self._unmarked(first)
         unit = one_of(instruction, MATRIX_UNITS, "matrix instruction")
-        self.cooperation = Cooperation(loop, 32 * down * across, None, unit, (down, across), bool(tf32))
+        self.cooperation = Cooperation(
+            loop, 32 * down * across, None, unit, (down, across), yes_or_no(tf32, "tf32")
+        )
 
     @primitive
     def bulk_copy(self, first: LoopRef | None = None) -> None:
@@ -284,7 +298,41 @@ class Stage:
         if self.schedule.stages.index(host) <= self.schedule.stages.index(self):
             remedy = f"Compute it at a loop of a stage that reads it: {self._readers()}."
             raise ScheduleError(f"{self.name} is not needed for {host.name}.", remedy)
-        self.host, self.inlined = (host, loop), False
+        self._require_outside(host)
+        self._move((host, loop))
+
+    @primitive
+    def roll(self, parent: Stage | Tensor | str, scope: LoopRef) -> None:
+        """Takes this reduction tile by tile in a reduction loop of another stage, in one pass with it.
+
+        Sums in that loop may read it unfinished, if it is a maximum or minimum and a factor can repair them.
+        """
+        host = self.schedule[parent]
+        loop = host.leaf(scope)
+        self._require_intermediate("rolled into another stage")
+        own, theirs = ([axis.extent for axis in stage.formula.reduce_axes] for stage in (self, host))
+        if len(own) != 1 or own != theirs or not loop.reduces:
+            cause = (
+                f"{self.name} and {host.name} must each reduce over one axis, of one length, cut by {loop}."
+            )
+            raise ScheduleError(cause, "Use compute_at.")
+        self._require_outside(host)
+        self._move((host, loop), rolls=True)
+
+    @primitive
+    def store_with(self, parent: Stage | Tensor | str, scope: LoopRef, axes: Sequence[LoopRef]) -> None:
+        """Has the launch of `parent` store this stage too, at a loop: the elements at the parent's `axes`."""
+        host = self.schedule[parent]
+        loop, along = (
+            host.leaf(scope),
+            tuple(map(host.find, axes if isinstance(axes, list | tuple) else [axes])),
+        )
+        shape = tuple(own.axis.extent for own in along if own.axis and not own.reduces)
+        if shape != self.tensor.shape or len(set(along)) != len(shape) or self.formula.combiner:
+            cause = f"{self.name} must be elementwise, and have the shape of these axes of {host.name}."
+            raise ScheduleError(cause, 'For a reduction, apply it to cache_read(..., "global", ...).')
+        self._require_outside(host)
+        self._move((host, loop), stored_along=along)
 
     @primitive
     def compute_inline(self) -> None:
@@ -297,12 +345,12 @@ class Stage:
             raise ScheduleError(cause, "Use compute_at.")
         if guests := self.guests():
             raise ScheduleError(f"{guests[0].name} is computed inside {self.name}.", "Move it first.")
-        self.host, self.inlined = None, True
+        self._move(None, inlined=True)
 
     @primitive
     def compute_root(self) -> None:
         """Gives the stage a launch of its own again."""
-        self.host, self.inlined = None, False
+        self._move(None)
 
     # Memory
 
@@ -332,7 +380,7 @@ class Stage:
     def swizzle(self, span: int | None = None) -> None:
         """Spreads a shared tile's columns over the banks with no gap, within spans of 32, 64 or 128 bytes."""
         self._require_shared("swizzled")
-        if span not in (None, 32, 64, 128):
+        if span is not None and whole_number(span, "span") not in (32, 64, 128):
             raise ScheduleError(f"A swizzle spans 32, 64 or 128 bytes, not {str(span)[:40]}.")
         self.row_padding, self.swizzle_bytes = 0, span and int(span)
 
@@ -340,6 +388,25 @@ class Stage:
     def min_blocks(self, count: int) -> None:
         """Has the CUDA compiler use few enough registers for `count` blocks to share a multiprocessor."""
         self.resident_blocks = whole_number(count, "count", most=32)
+
+    # TVM's spellings, which leave no step of their own
+
+    def double_buffer(self) -> None:
+        """Pipelines the loop at which this shared stage is computed, in two stages."""
+        self._require_shared("double-buffered")
+        if not self.host:
+            raise ScheduleError(f"{self.name} is not computed at any loop yet.", "Apply compute_at first.")
+        host, loop = self.host
+        if loop.pipeline_stages == 1:
+            host.pipeline(loop, stages=2)
+
+    def set_store_predicate(self, predicate: object) -> None:
+        """Accepts what happens anyway: of the threads that share a reduction, the first stores it."""
+        if predicate not in [(loop.unit, 0) for loop in self.tree.leaves if loop.reduces and loop.unit]:
+            cause = (
+                "A store predicate must be axis.var.equal(0), for a thread axis that shares the reduction."
+            )
+            raise ScheduleError(cause, "Leave it out: each element is stored once in any case.")
 
     # What the primitives share
 
@@ -374,8 +441,12 @@ class Stage:
                 raise ScheduleError(f"The loop {loop} is named twice.")
         return loops
 
-    def _unmarked(self, reference: LoopRef) -> Loop:
-        loop = self.leaf(reference)
+    def claim_on(self, loop: Loop) -> str:
+        """A sentence on why the loop must stay as it is; empty if it need not."""
+        guests = self.guests(loop)
+        return self._mark_of(loop) or (f"{guests[0].name} is computed at {loop}." if guests else "")
+
+    def _mark_of(self, loop: Loop) -> str:
         marks = {
             f"bound to {loop.unit}": loop.unit,
             "unrolled": loop.mode == "unroll",
@@ -383,23 +454,38 @@ class Stage:
             "pipelined": loop.pipeline_stages > 1,
             "left to cooperate": self.cooperation and self.cooperation.first is loop,
         }
-        for mark, present in marks.items():
-            if present:
-                raise ScheduleError(f"{loop} is already {mark}.", "Split it before that, and use the parts.")
+        return next((f"{loop} is already {mark}." for mark, present in marks.items() if present), "")
+
+    def _unmarked(self, reference: LoopRef) -> Loop:
+        if mark := self._mark_of(loop := self.leaf(reference)):
+            raise ScheduleError(mark, "Split it before that, and use the parts.")
         return loop
 
     def _unclaimed(self, reference: LoopRef, action: str) -> Loop:
         loop = self._unmarked(reference)
-        if guests := self.guests(loop):
-            raise ScheduleError(
-                f"{guests[0].name} is computed at {loop}.", f"First {action}, then compute_at."
-            )
+        if claim := self.claim_on(loop):
+            raise ScheduleError(claim, f"First {action}, then compute_at.")
         return loop
 
     def _require_intermediate(self, fate: str) -> None:
         if self.tensor in self.schedule.outputs:
             remedy = f"cache_write({self.name}, ...) gives a stage that can."
             raise ScheduleError(f"{self.name} is an output, so it cannot be {fate}.", remedy)
+
+    def _move(
+        self,
+        host: tuple[Stage, Loop] | None,
+        inlined: bool = False,
+        rolls: bool = False,
+        stored_along: tuple[Loop, ...] | None = None,
+    ) -> None:
+        self.host, self.inlined, self.rolls, self.stored_along = host, inlined, rolls, stored_along
+
+    def _require_outside(self, host: Stage) -> None:
+        if host is self or host.inlined:
+            raise ScheduleError(f"{host.name} is inlined, or is computed inside {self.name}.")
+        if host.host:
+            self._require_outside(host.host[0])
 
     def _require_shared(self, fate: str) -> None:
         if self.scope != "shared":
@@ -418,7 +504,7 @@ class Stage:
         position = len(self.schedule.trace)
         self.schedule.trace.append(Step(name, self.name, tuple(arguments), options))
         made = list(result) if isinstance(result, tuple) else [result]
-        named = [] if name == "compute_at" else [*arguments, *options.values()]
+        named = [] if name in ("compute_at", "roll", "store_with") else [*arguments, *options.values()]
         touched = [loop for loop in self.tree.leaves if loop in made or loop.name in named]
         for steps in [loop.steps for loop in touched] or [self.steps]:
             steps.append(position)

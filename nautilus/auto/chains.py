@@ -1,0 +1,133 @@
+"""Finds reductions that can share one pass over an axis, though each needs the one before.
+
+A chain ends in a sum, its host. Along the host's axis it reads `scores`, which are the results of a short
+reduction and need never be stored; and it reads other reductions over that axis, which roll with it. Either
+may be missing: two products in a row have only scores, and a log-sum-exp has only a maximum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nautilus.auto.rule import Member
+from nautilus.auto.structure import axis_map, size
+from nautilus.errors import ScheduleError
+from nautilus.ir.index import Var
+from nautilus.schedule import Stage
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.repairs import Repair, find_repair
+
+WIDEST = 256  # elements of a row that fit in registers beside the scores
+LONGEST_KEPT_ROW = 32_768  # a shorter row is read once and kept, which needs no repair
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Each member's axes are given as the host's, the reduced one too."""
+
+    host: Member
+    scores: Member | None
+    rolled: tuple[Member, ...]
+    repairs: dict[str, Repair]  # by the name of the sum
+    columns: tuple[Var, ...]  # the host's axes that the others lack
+
+    @property
+    def axis(self) -> Var:
+        return self.host.formula.reduce_axes[0]
+
+    @property
+    def kept(self) -> tuple[Var, ...]:
+        return tuple(axis for axis in self.host.formula.axes if axis not in self.columns)
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        return (*([self.scores] if self.scores else []), *self.rolled, self.host)
+
+
+def find_chain(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
+    """Raises ScheduleError, with the reason, if there is one that cannot be repaired."""
+    formula = formulas[host]
+    if formula.combiner != "add" or len(formula.reduce_axes) != 1 or formula.reduce_axes[0].extent < 2:
+        return None
+    (axis,) = formula.reduce_axes
+    inner = {
+        stage: to_host
+        for stage, own in formulas.items()
+        if own.combiner and stage.tensor.size and (to_host := _read_by(formula, stage, own)) is not None
+    }
+    scores = next((stage for stage, to_host in inner.items() if axis in to_host.values()), None)
+    rolled = {
+        stage: to_host | {formulas[stage].reduce_axes[0]: axis}
+        for stage, to_host in inner.items()
+        if _lengths(formulas[stage]) == [axis.extent] and axis not in to_host.values()
+    }
+    if scores:
+        rolled |= _other_readers(scores, inner[scores], host, formulas, axis)
+    members = [*([scores] if scores else []), *rolled]
+    if not (members and formula.axes) or any(stage.tensor in host.schedule.outputs for stage in members):
+        return None
+    kept = set((inner[scores] if scores else rolled[members[0]]).values())
+    columns = tuple(own for own in formula.axes if own not in kept and own.extent > 1)
+    alike = all(set(to_host.values()) == kept for to_host in rolled.values())
+    if not alike or len(columns) > 1 or size(columns) > WIDEST:
+        return None
+    if scores and any(reads(own, scores) for stage, own in formulas.items() if stage not in (host, *rolled)):
+        return None
+    repairs = {
+        reader.name: find_repair(reader.name, formulas[reader], source.tensor, formulas[source])
+        for reader in (*rolled, host)
+        for source in rolled
+        if reads(formulas[reader], source)
+    }
+    if not scores and axis.extent <= LONGEST_KEPT_ROW and not columns:
+        return None
+    ordered = tuple(
+        Member(stage.name, own, rolled[stage]) for stage, own in formulas.items() if stage in rolled
+    )
+    whole = Member(host.name, formula, {own: own for own in (*formula.axes, axis)})
+    return Chain(
+        whole,
+        Member(scores.name, formulas[scores], inner[scores]) if scores else None,
+        ordered,
+        repairs,
+        columns,
+    )
+
+
+def _other_readers(
+    scores: Stage, to_host: Mapping[Var, Var], host: Stage, formulas: Mapping[Stage, Formula], axis: Var
+) -> dict[Stage, dict[Var, Var]]:
+    """The reductions that walk through the scores just as the host does."""
+    found = {}
+    for stage, formula in formulas.items():
+        to_reader = _read_by(formula, scores, formulas[scores]) if stage is not host else None
+        if to_reader is not None and _lengths(formula) == [axis.extent]:
+            mapping = {theirs: to_host[own] for own, theirs in to_reader.items()}
+            if (
+                mapping.get(formula.reduce_axes[0]) is axis
+                and size(mapping) == size(formula.axes) * axis.extent
+            ):
+                found[stage] = mapping
+    return found
+
+
+def _lengths(formula: Formula) -> list[int]:
+    return [axis.extent for axis in formula.reduce_axes]
+
+
+def reads(formula: Formula, stage: Stage) -> bool:
+    return any(load.source is stage.tensor for load in formula.loads)
+
+
+def _read_by(reader: Formula, stage: Stage, formula: Formula) -> dict[Var, Var] | None:
+    own = [load for load in reader.loads if load.source is stage.tensor]
+    return axis_map(own[0], formula) if len(own) == 1 else None
+
+
+def obstacle(host: Stage, formulas: Mapping[Stage, Formula]) -> str | None:
+    try:
+        find_chain(host, formulas)
+    except ScheduleError as error:
+        return error.cause
+    return None

@@ -1,0 +1,86 @@
+"""The statements that let sums share a loop with a maximum that they read (or likewise a minimum).
+
+top = -inf
+for each tile:
+    top_before = top
+    top = max(top, the tile's terms), across the threads that share a row
+    top_safe = 0 if top is -inf else top      what the tile's terms read, so that they are 0 and not NaN
+    sum *= repair(top_before, top_safe)
+    sum += the tile's terms
+sum = NaN if top is still -inf                as the formula says
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from nautilus.algebra import Derivation
+from nautilus.ir import expr
+from nautilus.ir.expr import Load, op
+from nautilus.ir.index import Index, index
+from nautilus.ir.layout import Layout
+from nautilus.ir.node import Expr
+from nautilus.ir.tile import Allocate, Assign, Body, Tile
+
+FREEDOM = "a sum is taken under a running maximum, and repaired when that changes"
+
+
+@dataclass
+class Running:
+    tile: Tile
+    combiner: str
+    factors: dict[Derivation, Tile] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.before, self.safe = self.twin("before"), self.twin("safe")
+
+    def twin(self, role: str) -> Tile:
+        return replace(self.tile, name=f"{self.tile.name}_{role}")
+
+    def around(self, update: Body) -> Body:
+        """One tile's step."""
+        now, name = _whole(self.tile), self.tile.name
+        safe = op("where", self.is_unset(now), expr.const(0, now.dtype), now)
+        return (
+            *_set(self.before, now, f"Remember {name}"),
+            *update,
+            *_set(self.safe, safe, f"While all terms are masked, {name} counts as 0"),
+        )
+
+    def factor(
+        self, derivation: Derivation, at: tuple[Index, ...], finish: Callable[[Expr], Expr]
+    ) -> tuple[Body, Load]:
+        """What computes the factor, unless an earlier sum needed the same; and the read of it."""
+        derivation = replace(derivation, term="")
+        body: Body = ()
+        if derivation not in self.factors:
+            self.factors[derivation] = self.twin("repair")
+            value = finish(derivation.between(_whole(self.before), _whole(self.safe)))
+            body = _set(
+                self.factors[derivation],
+                value,
+                f"The factor that makes up for the change in {self.tile.name}",
+            )
+        return body, Load(self.factors[derivation], at)
+
+    def last_factor(self, at: tuple[Index, ...], has_terms: Expr, dtype: str) -> Expr:
+        undefined = op("and", has_terms, self.is_unset(Load(self.tile, at)))
+        return op("where", undefined, expr.const(math.nan, dtype), expr.const(1, dtype))
+
+    def is_unset(self, value: Expr) -> Expr:
+        return op("eq", value, expr.identity(self.combiner, value.dtype))
+
+
+def _whole(tile: Tile) -> Load:
+    return Load(tile, tuple(map(index, tile.axes)))
+
+
+def _set(tile: Tile, value: Expr, purpose: str) -> Body:
+    return Allocate(tile), fill(tile, value, purpose)
+
+
+def fill(tile: Tile, value: Expr, purpose: str) -> Assign:
+    assert isinstance(tile.arrangement, Layout)
+    return Assign(_whole(tile), value, replace(tile.arrangement, vector=None), tile.origin, purpose)

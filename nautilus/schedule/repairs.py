@@ -1,0 +1,112 @@
+"""When a sum may share a loop with an unfinished maximum that it reads, and what then repairs it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from nautilus.algebra import Derivation, derive_repair
+from nautilus.errors import ScheduleError
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import Load, Op, all_of, op
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.operands import has_terms
+
+
+@dataclass(frozen=True)
+class Repair:
+    read: Load  # of the running maximum or minimum
+    derivation: Derivation
+    has_terms: Expr  # if so, and the maximum ends as -inf, the sum is NaN as in the formula
+
+
+def find_repair(name: str, formula: Formula, running: Tensor, source: Formula) -> Repair:
+    """For the stage `name`, which reads `running`. Both formulas have their elementwise stages written out."""
+
+    def obstacle(cause: str, remedy: str = "") -> ScheduleError:
+        return ScheduleError(f"{name} cannot be summed while {running.name} is unfinished: {cause}.", remedy)
+
+    read, *others = [load for load in formula.loads if load.source is running]
+    if formula.combiner != "add" or read.dtype not in dtypes.FLOATS:
+        raise obstacle("only a sum of floats can be repaired")
+    if others or read in expr.loads(formula.where) or not read.vars.isdisjoint(formula.reduce_axes):
+        raise obstacle("it must read one element of it, in its term alone")
+    derivation = derive_repair(formula.term, read, rising=source.combiner != "min")
+    if derivation.factor is None:
+        raise obstacle(derivation.obstacle, "If it is a common factor, factor_out moves it out of the sum.")
+    if source.combiner not in ("max", "min") or source.term.dtype != running.dtype:
+        raise obstacle("only an unrounded maximum or minimum can be read early")
+    if not _varying_sources(_exponents(formula.term, read), formula) <= _varying_sources(
+        [source.term], source
+    ):
+        raise obstacle(
+            "it is the extreme of other values than the sum's, so a term might overflow on the way"
+        )
+    taken = has_terms(
+        replace(formula, where=all_of([formula.where, *_zero_unless(formula.term, exactly=True)]))
+    )
+    if taken is None:
+        raise obstacle("data, not indices, decide whether it has any terms")
+    return Repair(read, derivation, taken)
+
+
+def _exponents(term: Expr, read: Load) -> list[Expr]:
+    powers = (
+        node for node in expr.walk(term) if isinstance(node, Op) and node.name in ("exp", "exp2", "pow")
+    )
+    return [node for node in powers if read in expr.loads(node)]
+
+
+def _varying_sources(parts: list[Expr], formula: Formula) -> set[object]:
+    return {load.source for load in expr.loads(*parts) if not load.vars.isdisjoint(formula.reduce_axes)}
+
+
+def needed_conditions(formula: Formula) -> list[Expr]:
+    """Conditions without which a term leaves the reduction as it is, so that it may be skipped."""
+    extreme = {"max": -math.inf, "min": math.inf}.get(formula.combiner or "")
+    found = _zero_unless(formula.term) if formula.combiner == "add" else []
+    return [*expr.conjuncts(formula.where), *(_fixed_unless(formula.term, extreme) if extreme else found)]
+
+
+def _zero_unless(node: Expr, exactly: bool = False) -> list[Expr]:
+    """`exactly` leaves out the zeros that come from exp(-inf - r), which r = -inf would spoil."""
+    match node:
+        case Op("mul", operands) | Op("cast" | "neg", operands):
+            return [condition for operand in operands for condition in _zero_unless(operand, exactly)]
+        case Op("div", (numerator, _)):
+            return _zero_unless(numerator, exactly)
+        case Op("exp" | "exp2", (power,)) if not exactly:
+            return _fixed_unless(power, -math.inf)
+    conditions, rest = _masked(node, 0)
+    return conditions + _zero_unless(rest, exactly) if conditions else []
+
+
+def _fixed_unless(node: Expr, infinity: float) -> list[Expr]:
+    match node:
+        case Op("add" | "cast", operands) if node.dtype in dtypes.FLOATS:
+            return [condition for operand in operands for condition in _fixed_unless(operand, infinity)]
+        case Op("sub", (left, right)):
+            return _fixed_unless(left, infinity) + _fixed_unless(right, -infinity)
+        case Op("mul" | "div", (value, scale)) | Op("mul", (scale, value)) if (
+            expr.constant_value(scale) or 0
+        ) > 0:
+            return _fixed_unless(value, infinity)
+    conditions, rest = _masked(node, infinity)
+    return conditions + _fixed_unless(rest, infinity) if conditions else []
+
+
+def _masked(node: Expr, fill: float) -> tuple[list[Expr], Expr]:
+    match node:
+        case Op("where", (condition, kept, other)) if expr.constant_value(other) == fill:
+            return list(expr.conjuncts(condition)), kept
+        case Op("where", (condition, other, kept)) if expr.constant_value(other) == fill:
+            return _all_false(condition), kept
+    return [], node
+
+
+def _all_false(condition: Expr) -> list[Expr]:
+    if isinstance(condition, Op) and condition.name == "or":
+        return [part for operand in condition.operands for part in _all_false(operand)]
+    return [op("not", condition)]
