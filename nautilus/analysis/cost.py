@@ -11,12 +11,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from nautilus.analysis.arithmetic import lanes
+from nautilus.analysis.arithmetic import TENSOR_PIPES, lanes
 from nautilus.analysis.counts import Counts, LaunchCounts, TrueUse, count
+from nautilus.analysis.multiplying import Multiplying
 from nautilus.analysis.registers import REGISTER_BYTES
 from nautilus.analysis.reuse import usable_l2
 from nautilus.ir.thread import Module
 from nautilus.target import Target
+from nautilus.target.matrix_units import WGMMA
 from nautilus.target.model import SCHEDULERS_PER_SM
 
 LIMITERS = {
@@ -55,6 +57,15 @@ class Constants:
     dram_efficiency: float = 0.92
     line_cycles: float = 1.0  # for L1 to serve one line of global memory
     overlap: float = 3.0  # the exponent of the norm that joins the times: 1 adds them, ∞ takes the longest
+
+    # On tensor cores. These are set by hand, from a few timings on an H100.
+    tensor_efficiency: float = 0.83  # the power limit lowers the clock
+    hopper_mma_share: float = 0.65  # of the rate of wgmma, which is all that mma.sync reaches there
+    tensor_overlap: float = 6.0  # copies and products run in the background
+    l2_sharing: float = 2.5  # SMs that one read of L2 serves, when they fetch the same tiles at the same time
+    loaded_latency: float = 700  # of a tile's first bytes, while all SMs are fetching
+    store_sector_cycles: float = 2.0  # all blocks end together, and their stores queue up
+    ends_latency: float = 2000  # to fetch a block's first tile and to drain its last stores
 
 
 FITTED = Constants()
@@ -125,7 +136,13 @@ def _time_launch(launch: LaunchCounts, target: Target, cold: float, constants: C
     for waves, blocks in ((full, at_once), (1, rest)):
         if waves and blocks:
             cycles = _wave_cycles(launch, blocks, target, cold, constants)
-            time_us += waves * _join(cycles, constants.overlap) / cycles_per_us
+            if launch.multiplying:
+                resident = -(-blocks // target.sm_count)
+                cycles |= _tensor_cycles(launch, cycles, resident, target, constants)
+                wave = _join_on_tensor_cores(launch.multiplying, cycles, resident, constants)
+            else:
+                wave = _join(cycles, constants.overlap)
+            time_us += waves * wave / cycles_per_us
             for resource, needed in cycles.items():
                 bounds[resource] += waves * needed / cycles_per_us
     busiest = -(-launch.blocks // target.sm_count)
@@ -139,7 +156,7 @@ def _wave_cycles(
 ) -> dict[str, float]:
     resident = -(-blocks // target.sm_count)  # on the busiest SM
     on_sm, on_gpu = resident / launch.blocks, blocks / launch.blocks  # shares of the launch's totals
-    warps = resident * launch.warps
+    warps = resident * (launch.multiplying.warps if launch.multiplying else launch.warps)
     evenness = warps / (-(-warps // SCHEDULERS_PER_SM) * SCHEDULERS_PER_SM)
     spills = launch.spilled_bytes / REGISTER_BYTES * launch.main_loop_trips * launch.blocks * launch.warps
     issued = launch.issued + spills
@@ -153,14 +170,47 @@ def _wave_cycles(
     lines = launch.total("wavefronts", "global")
     others = launch.total("wavefronts") - lines + launch.instructions.get("shuffle", 0) + spills
     cycles["l1"] = (lines * constants.line_cycles + others) * on_sm
-    cycles["l2"] = launch.l2_bytes * max(
-        on_sm / _SM_BYTES_PER_CYCLE, on_gpu * target.clock_ghz / target.l2_gb_per_s
+    l2_reads = launch.l2_bytes
+    if launch.multiplying:
+        l2_reads = max(l2_reads / constants.l2_sharing, launch.dram_bytes)
+    cycles["l2"] = max(
+        launch.l2_bytes * on_sm / _SM_BYTES_PER_CYCLE,
+        l2_reads * on_gpu * target.clock_ghz / target.l2_gb_per_s,
     )
     dram_bytes_per_cycle = target.dram_gb_per_s * constants.dram_efficiency / target.clock_ghz
     cycles["dram"] = launch.dram_bytes * cold * on_gpu / dram_bytes_per_cycle
     cycles["blocks"] = resident * constants.block_start
     cycles["latency"] = _lone_warp_cycles(launch, issued, cold, constants)
     return cycles
+
+
+def _tensor_cycles(
+    launch: LaunchCounts, cycles: Mapping[str, float], resident: int, target: Target, constants: Constants
+) -> dict[str, float]:
+    """The entries that differ on tensor cores: what those sustain, and what a warp waits for."""
+    work, waits, rate = launch.multiplying, launch.waits, constants.tensor_efficiency
+    assert work
+    if WGMMA.is_on(target) and not work.by_warpgroups:
+        rate *= constants.hopper_mma_share
+    products = {pipe: cycles[pipe] / rate for pipe in TENSOR_PIPES if pipe in cycles}
+
+    # A warp has one tensor core, and does its other work between its products. Other warps fill the gaps.
+    own = sum(products.values()) / -(-resident * work.warps // SCHEDULERS_PER_SM)
+    own += (launch.issued / launch.blocks - work.end_instructions) / work.warps * constants.lone_issue
+    own += waits.barriers * constants.barrier_latency + max(waits.global_trips - 1, 0) * constants.l2_latency
+    fetching = waits.prefetched_trips * constants.loaded_latency + cycles["l2"] / resident / work.tiles_ahead
+    reading = cycles["l1"] - work.fill_wavefronts * resident  # the copy engine's writes slip in between
+    return {**products, "l1": reading, "latency": max(own, fetching)}
+
+
+def _join_on_tensor_cores(
+    work: Multiplying, cycles: Mapping[str, float], resident: int, constants: Constants
+) -> float:
+    """Only another block can use the tensor cores while this one starts and ends."""
+    ends = work.end_instructions / SCHEDULERS_PER_SM + work.end_sectors * constants.store_sector_cycles
+    return work.busiest * (
+        _join(cycles, constants.tensor_overlap) + (ends + constants.ends_latency) / resident
+    )
 
 
 def _lone_warp_cycles(launch: LaunchCounts, issued: float, cold: float, constants: Constants) -> float:

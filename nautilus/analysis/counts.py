@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from nautilus.analysis.accesses import AccessCount, accesses_at, count_access
 from nautilus.analysis.arithmetic import TENSOR_PIPES, count_instructions
+from nautilus.analysis.multiplying import Multiplying, count_multiplying
 from nautilus.analysis.registers import arrays_in_memory, guess_registers
 from nautilus.analysis.reuse import Flow, flows
 from nautilus.analysis.sampling import Sampler
@@ -39,6 +40,7 @@ class LaunchCounts:
     flows: tuple[Flow, ...]
     waits: Waits
     main_loop_trips: float  # of the busiest loop that is not unrolled
+    multiplying: Multiplying | None  # on tensor cores
 
     def total(self, quantity: str, scope: str | None = None, writes: bool | None = None) -> float:
         """A field of `AccessCount`, summed over the accesses of one kind."""
@@ -110,4 +112,5 @@ def _count(launch: Launch, module: Module, target: Target, use: tuple[int, int] 
         flows=tuple(flows(launch, counts, target, occupancy.blocks_per_sm)),
         waits=waits,
         main_loop_trips=max((math.prod(x.counter.extent for x in site.rolled) for site in sites), default=1),
+        multiplying=count_multiplying(sites, counts, sampler),
     )
