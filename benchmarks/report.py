@@ -8,9 +8,17 @@ from typing import Any
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 HEADINGS = (
-    "Operator", "µs", "Peer", "Peer µs", "Ratio", "Must", "Aim", "TFLOP/s", "Bandwidth", "Eager µs", "NumPy µs",
-    "Host µs", "Trials", "Tuning s",
+    "Operator", "GPU", "µs", "Peer", "Peer µs", "Ratio", "Must", "Aim", "TFLOP/s", "Bandwidth", "Eager µs",
+    "NumPy µs", "Host µs", "Trials", "Tuning s", "First 64",
 )  # fmt: skip
+
+
+def early_share(result: dict[str, Any]) -> str:
+    """The best speed after 64 trials, as a share of the best after all."""
+    best_after = result.get("best_after", {})
+    return (
+        f"{min(best_after.values()) / best_after['64']:.3f}" if best_after and result["trials"] > 64 else ""
+    )
 
 
 def cells(name: str, result: dict[str, Any]) -> list[str]:
@@ -20,6 +28,7 @@ def cells(name: str, result: dict[str, Any]) -> list[str]:
     us, ratio = result["us"], result["peer_us"] / result["us"]
     return [
         name.replace("--disable=", "no ").replace("--", ""),
+        result["gpu"].split()[1],
         time("us"),
         result["peer"],
         time("peer_us"),
@@ -31,6 +40,7 @@ def cells(name: str, result: dict[str, Any]) -> list[str]:
         *map(time, ("eager_us", "numpy_us", "host_us")),
         str(result["trials"]),
         f"{result['tuning_s']:.0f}",
+        early_share(result),
     ]
 
 

@@ -50,6 +50,14 @@ def product(operator: str, must: float, aim: float, sizes: dict[str, int], *flag
     return Row(group, operator, peer, torch.mm, must, aim, sizes, flags, np.matmul if plain else None)
 
 
+def turned(x: Any) -> Any:
+    return x.T.copy()
+
+
+def linear_gelu(x: Any, weights: Any, bias: Any) -> Any:
+    return functional.gelu(torch.addmm(bias, x, weights))
+
+
 def five_point(x: Any) -> Any:
     return 0.2 * (x[1:-1, 1:-1] + x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:])
 
@@ -100,7 +108,17 @@ class Flex(Row):
         return lambda *inputs: attend(*inputs, score_mod=self.score, block_mask=mask)
 
 
+def soft_cap(score: Any, *_: Any) -> Any:
+    return 50 * torch.tanh(score / 50)
+
+
+def alibi(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
+    return score + torch.exp2(-(head + 1) / 2) * (key - query)
+
+
 COMPILED = "torch.compile"
+LONG_SEQUENCE = {"B": 1, "T": 16384, "WINDOW": 16384}
+DECODING = {"B": 1, "H": 32, "L": 1, "T": 32768}
 ROWS = [
     product("gemm", 1.0, 1.5, shape(128)),
     product("gemm", 1.0, 1.5, shape(256)),
@@ -120,7 +138,7 @@ ROWS = [
     Row("memory", "layernorm", COMPILED, normalise, 0.95, 1.0, numpy=numpy_normalise),
     Row("memory", "row_sum", COMPILED, lambda x: x.sum(1), 0.95, 1.0, numpy=lambda x: x.sum(1)),
     Row("memory", "column_sum", COMPILED, lambda x: x.sum(0), 0.95, 1.0, numpy=lambda x: x.sum(0)),
-    Row("memory", "transpose", COMPILED, lambda x: x.t().contiguous(), 0.95, 1.05, numpy=lambda x: x.T.copy()),
+    Row("memory", "transpose", COMPILED, lambda x: x.t().contiguous(), 0.95, 1.05, numpy=turned),
     Row("memory", "stencil", COMPILED, five_point, 0.95, 1.05, numpy=five_point),
     Row("memory", "depthwise", "PyTorch", convolve_depthwise, 2, 3.3),
     *(
@@ -134,17 +152,14 @@ ROWS = [
     product("gemm_bf16", 0.5, 0.65, shape(4096), "--disable=wgmma", "--disable=tma"),
     product("gemm_bf16", 1.0, 3, shape(4093, 4091, 4099)),
     product("gemm_bf16", 0.85, 1.0, shape(16, 8192, 8192)),
-    Row("tensor core", "linear_gelu", COMPILED, lambda x, w, b: functional.gelu(torch.addmm(b, x, w)), 0.95, 1.08),
+    Row("tensor core", "linear_gelu", COMPILED, linear_gelu, 0.95, 1.08),
     Row("tensor core", "conv2d_bf16", "cuDNN", convolve_channels_last, 0.5, 1.0),
     product("gemm", 0.45, 1.0, shape(4096), "--tf32"),
     Row("attention", "attention", "cuDNN", cudnn_attention(False), 0.9, 1.05),
     Row("attention", "attention_causal", "cuDNN", cudnn_attention(True), 0.9, 1.1),
-    Row("attention", "attention_causal", "cuDNN", cudnn_attention(True), 0.95, 1.15, {"B": 1, "T": 16384, "WINDOW": 16384}),
+    Row("attention", "attention_causal", "cuDNN", cudnn_attention(True), 0.95, 1.15, LONG_SEQUENCE),
     Flex("attention", "attention_causal", "FlexAttention", None, 1.1, 1.5, {"WINDOW": 1024}, window=1024),
-    Flex("attention", "attention_softcap", "FlexAttention", None, 1.1, 2, score=lambda s, *_: 50 * torch.tanh(s / 50)),
-    Flex(
-        "attention", "attention_alibi", "FlexAttention", None, 1.1, 1.5,
-        score=lambda s, b, h, i, j: s + torch.exp2(-(h + 1) / 2) * (j - i),
-    ),
-    Row("attention", "attention", "cuDNN", cudnn_attention(False), 0.85, 1.0, {"B": 1, "H": 32, "L": 1, "T": 32768}),
-]  # fmt: skip
+    Flex("attention", "attention_softcap", "FlexAttention", None, 1.1, 2, score=soft_cap),
+    Flex("attention", "attention_alibi", "FlexAttention", None, 1.1, 1.5, score=alibi),
+    Row("attention", "attention", "cuDNN", cudnn_attention(False), 0.85, 1.0, DECODING),
+]

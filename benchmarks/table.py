@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import re
 import subprocess
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,7 +34,7 @@ from benchmarks import report
 from benchmarks.rows import ROWS, Row
 from nautilus import analysis, emulate, lang, runtime, tuning
 from nautilus.ir import dtypes
-from nautilus.ir.tensor import Program, Tensor
+from nautilus.ir.tensor import Tensor
 
 
 def tune(row: Row, home: Path, trials: int) -> tuple[dict[str, Any], float]:
@@ -67,8 +69,8 @@ def to_numpy(array: torch.Tensor) -> Any:
     return array.reshape(-1).view(torch.uint8).cpu().numpy().view(dtype).reshape(array.shape)
 
 
-def check(program: Program, inputs: list[Any], outputs: list[torch.Tensor], tf32: bool) -> None:
-    for output, expected in zip(outputs, emulate.expect(program, inputs, tf32=tf32), strict=True):
+def check(outputs: list[torch.Tensor], expectations: list[emulate.Expected]) -> None:
+    for output, expected in zip(outputs, expectations, strict=True):
         if output.isnan().any():
             raise nt.NautilusError(f"{expected.name} holds NaN.")
         expected.verify(to_numpy(output.reshape(-1)[torch.as_tensor(expected.places)]))
@@ -89,13 +91,18 @@ def measure(row: Row, trials: int, keep: Path | None) -> dict[str, Any]:
     tf32 = "--tf32" in row.flags
     torch.backends.cuda.matmul.allow_tf32 = tf32
     program = lang.read_program(ROOT / "sample_ops" / f"{row.operator}.nt", row.sizes)
-    with tempfile.TemporaryDirectory() as home:
+    inputs = [random_input(tensor) for tensor in program.inputs]
+    on_host = [to_numpy(array) for array in inputs]
+    with tempfile.TemporaryDirectory() as home, ThreadPoolExecutor(1) as meanwhile:
+        expectations = meanwhile.submit(emulate.expect, program, on_host, tf32=tf32)
         outcome, seconds = tune(row, Path(home), trials)
         store = tuning.Store(Path(home))
         run = store.run(outcome["run"])
         assert run.best_trial and run.timing == "measured"
         schedule = tuning.replay(run.problem, store.trace(run.id, run.best_trial), program)
-        knobs = store.trials(run.id)[run.best_trial - 1].knobs
+        tried = store.trials(run.id)
+        knobs = tried[run.best_trial - 1].knobs
+        progress = {count: min(t.time_us or math.inf for t in tried[:count]) for count in (64, trials)}
         if keep:
             keep.mkdir(parents=True, exist_ok=True)
             (keep / f"{re.sub('[^A-Za-z0-9]+', '_', row.name)}.json").write_bytes(
@@ -103,16 +110,15 @@ def measure(row: Row, trials: int, keep: Path | None) -> dict[str, Any]:
             )
 
     kernel = nt.build(schedule, program.args)
-    inputs = [random_input(tensor) for tensor in program.inputs]
     outputs = [random_input(tensor).fill_(float("nan")) for tensor in program.outputs]
     ours = partial(kernel, *inputs, *outputs)
     ours()
-    on_host = [to_numpy(array) for array in inputs]
-    check(program, on_host, outputs, tf32)
+    check(outputs, expectations.result())
 
     work = analysis.workload(program)
     result: dict[str, Any] = {"flops": work.flops, "bytes": work.least_bytes, "knobs": knobs, "gpu": run.gpu}
-    result |= {"trials": run.trials, "tuning_s": seconds, "host_us": host_us(ours, 30)}
+    result |= {"trials": run.trials, "tuning_s": seconds, "best_after": progress}
+    result["host_us"] = host_us(ours, 200 if (run.best_us or 0) < 500 else 40)
     if peer := row.peer_function():
         peer(*inputs)
         result["us"], result["peer_us"] = (
@@ -146,6 +152,7 @@ def main() -> None:
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     named = (row for name in options.names for row in ROWS if name in (row.group, row.operator, row.name))
     for row in named if options.names else [row for row in ROWS if row.name not in results]:
+        began = time.monotonic()
         try:
             results[row.name] = result = measure(row, options.trials, options.keep_runs)
         except nt.NautilusError as error:
@@ -156,7 +163,8 @@ def main() -> None:
         figures = (
             f"{result['us']:.1f} µs, {result['peer_us'] / result['us']:.3f} of {row.peer} (must {row.must})"
         )
-        print(f"{row.name}: {figures}, {result['tuning_s']:.0f} s;", *result["knobs"].values(), flush=True)
+        seconds = f"tuned in {result['tuning_s']:.0f} of {time.monotonic() - began:.0f} s"
+        print(f"{row.name}: {figures}, {seconds};", *result["knobs"].values(), flush=True)
         torch.cuda.empty_cache()
     if options.results == report.RESULTS:
         report.write()

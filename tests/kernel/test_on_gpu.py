@@ -83,6 +83,17 @@ def test_each_stream_and_thread_gets_its_own_result(cupy):
         assert list(pool.map(work, range(4))) == [{0}, {1000}, {2000}, {3000}]
 
 
+def test_several_launches_follow_their_arrays_however_many_there_are(cupy):
+    kernel = built(TWO_LAUNCHES, gpu=None)
+    inputs = [cupy.zeros((8, 125), "float32") for _ in range(40)]
+    total = cupy.empty((), "float32")
+    for turn in (1, 2):
+        for number, x in enumerate(inputs):
+            x.fill(turn * number)
+            kernel(x, total)
+            assert total.get() == 1000 * turn * number
+
+
 def test_a_warm_kernel_can_be_captured(cupy):
     kernel, stream = built(TWO_LAUNCHES, gpu=None), cupy.cuda.Stream(non_blocking=True)
     with stream:

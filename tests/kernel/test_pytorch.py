@@ -27,7 +27,8 @@ def test_tensors_and_their_views(product, tensors, torch):
 
 def test_bfloat16_in_and_several_outputs_back(torch):
     x = torch.arange(4, device="cuda", dtype=torch.bfloat16)
-    y, z = built("X: bfloat16[4]\nY[i] = X[3 - i]\nZ[i] = X[i] > 1", gpu=None).torch_op()(x)
+    text = "X: bfloat16[4]\nY: bfloat16[4]\nY[i] = X[3 - i]\nZ[i] = X[i] > 1"
+    y, z = built(text, gpu=None).torch_op()(x)
     assert (y.dtype, y.tolist(), z.tolist()) == (torch.bfloat16, [3, 2, 1, 0], [False, False, True, True])
 
 

@@ -1,0 +1,66 @@
+"""What the rules must offer for speed, and that it is right."""
+
+import pytest
+
+from nautilus import lang
+from nautilus.auto import Space
+from nautilus.errors import ScheduleError
+from nautilus.lower import lower
+from nautilus.schedule import Schedule
+from tests.kernels import H100, assert_right
+
+PRODUCT = "A: float32[37, 45]\nB: float32[45, 33]\nC[i, j] += A[i, k] * B[k, j]"
+BATCHED = "A: float32[3, 20, 24]\nB: float32[3, 24, 16]\nC[b, i, j] += A[b, i, k] * B[b, k, j]"
+GRAM = "X: float32[35, 20]\nG[i, j] = max(X[i, d] - X[j, d] for d in range(20))"
+CONVOLUTION = """
+X: float32[2, 4, 8, 8]
+G: float32[10, 4, 3, 3]
+Y: float32[2, 10, 6, 6]
+Y[n, f, y, x] += X[n, c, y + r, x + s] * G[f, c, r, s]
+"""
+TWO_ROW_AXES = "A: float32[5, 7, 18]\nB: float32[18, 12]\nC[p, q, j] += A[p, q, k] * B[k, j]"
+LOSS = """
+logits: float32[80, 1000]
+label: int32[80]
+top[b] = max(logits[b, c] for c in range(1000))
+total[b] += exp(logits[b, c] - top[b])
+loss[b] = top[b] + log(total[b]) - logits[b, label[b]]
+"""
+
+
+def space_of(text):
+    program = lang.parse(text)
+    return program, Space(program.outputs, H100)
+
+
+@pytest.mark.parametrize("text", [PRODUCT, BATCHED, GRAM, CONVOLUTION, TWO_ROW_AXES])
+def test_an_operand_turned_by_a_pre_pass_gives_the_same_result(text):
+    program, space = space_of(text)
+    turned = [point for point in space.sample(60) if point["path_m"] == "turned"][:3]
+    assert turned
+    for point in turned:
+        schedule = space.schedule(point)
+        assert "order=" in schedule.to_python()
+        assert_right(program, schedule)
+
+
+def test_a_tensor_that_both_sides_read_is_turned_for_both_or_neither():
+    points = space_of(GRAM)[1].sample(200)
+    assert {(point["path_m"] == "turned", point["path_n"] == "turned") for point in points} == {
+        (False, False),
+        (True, True),
+    }
+
+
+@pytest.mark.parametrize("order", [[0, 0], [1], [0, 2]])
+def test_an_order_must_be_a_permutation(order):
+    with pytest.raises(ScheduleError, match="each axis"):
+        Schedule(lang.parse(PRODUCT).outputs).pad("A", [1, 1], ["C"], order=order)
+
+
+def test_a_row_stays_in_registers_although_another_stage_gathers_from_it():
+    program, space = space_of(LOSS)
+    schedule = space.schedule(space.starts()[0])
+    assert 's.cache_read("logits", "local"' in schedule.to_python()
+    assert len(lower(schedule, program.args, H100).module.launches) == 1
+    assert_right(program, schedule)
