@@ -13,11 +13,12 @@ from nautilus.ir.expr import Load
 from nautilus.ir.index import Var
 from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor
 from nautilus.lower.boxes import MAX_RANK
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import Loop
-from nautilus.schedule.operands import operands_within
+from nautilus.schedule.operands import operands_within, spans
 from nautilus.target.matrix_units import WGMMA
 
 _PADDED_ROW_BYTES = 128
@@ -55,12 +56,13 @@ def side_of(formula: Formula, contraction: Contraction, role: str, dtype: str | 
     along = contiguous_axis(largest_read(*operands))
     is_box = False
     match operands:
-        case [Load(_, indices) as only] if only.dtype == (dtype or only.dtype) and len(indices) <= MAX_RANK:
+        case [Load(Tensor(shape=shape), indices) as only] if only.dtype == (dtype or only.dtype):
             walked = [at.atom for at in indices if not at.vars.isdisjoint(moving)]
             is_box = (
                 len(walked) == len(moving) == 2 and set(walked) == set(moving) and indices[-1].atom is along
             )
             is_box &= along in moving and formula.where.vars.isdisjoint(axes)
+            is_box &= len(shape) <= MAX_RANK and spans(only, shape, contraction.depth)
     return Side(role, axes, operands, along in contraction.depth, is_box, formula.axes)
 
 

@@ -33,7 +33,8 @@ def split(mask: Mask, condition: Value) -> tuple[Mask, Mask]:
 
 def coordinates_of(number: Value, extents: Coordinates) -> tuple[Value, ...]:
     """(x, y, z) of a block or a thread, of which x counts fastest."""
-    return np.unravel_index(number, extents, order="F")
+    x, y, _ = extents  # np.unravel_index of NumPy 2.4 is wrong past row 8,192 of a single column
+    return number % x, number // x % y, number // (x * y)
 
 
 def spelled(coordinates: Coordinates, extents: Coordinates) -> str:

@@ -114,9 +114,8 @@ class _Builder:
         purpose = f"{_VERBS[formula.combiner]} the terms of {stage.name}"
         update = self.assign(placed, accumulator, term, layout, purpose, formula.combiner, mask)
         before: Body = (fill(tile, expr.identity(formula.combiner, term.dtype), f"Start {tile.name}"),)
-        if instruction == "wgmma" and not any(
-            loop.reduces and placed.vars[loop].hi for loop in placed.serial
-        ):
+        repeats = stage.rolls or any(loop.reduces and placed.vars[loop].hi for loop in placed.serial)
+        if instruction == "wgmma" and not (repeats or placed.repair):
             before, update = (), replace(update, combiner=None)  # its first instruction can start the sum
         step = cores.steps(update) if cores else (update,)
         after: Body = ()

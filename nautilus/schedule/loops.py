@@ -112,8 +112,10 @@ class LoopTree:
             if isinstance(relation, Fuse):
                 whole = values[relation.fused]
                 whole = extents[relation.fused] - 1 - whole if relation.backwards else whole
-                parts = unflatten(whole, (extents[part] for part in relation.parts))
-                values.update(zip(relation.parts, parts, strict=True))
+                # An overshoot should show in a part that subscripts use, which one of extent 1 is not.
+                moving = [part for part in relation.parts if extents[part] > 1] or list(relation.parts[:1])
+                values.update(dict.fromkeys(relation.parts, index(0)))
+                values.update(zip(moving, unflatten(whole, (extents[part] for part in moving)), strict=True))
                 continue
             parent = relation.parent
             value = values[relation.outer] * extents[relation.inner] + values[relation.inner]

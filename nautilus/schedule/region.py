@@ -60,7 +60,7 @@ def cover(
     regions = [_Cover(outer, whole).run(accesses, names) for whole in (False, True)[: 1 + has_fused]]
     if places is not None:
         regions = [replace(region, layout=_project(region, places)) for region in regions]
-    return min(regions, key=lambda region: region.size)
+    return min(reversed(regions), key=lambda region: region.size)  # at a tie, a fused axis stays whole
 
 
 class _Cover:

@@ -146,7 +146,7 @@ class Schedule:
             cause = f"No part of the term of {stage.name} reads memory through just these axes."
             raise ScheduleError(cause, "Name a reduction axis and the other axes of one operand.")
         stage.formula = formula
-        return tuple(self._cache_operand(stage, part, scope) for part in found)
+        return tuple(self._cache_operand(stage, part, scope, dtype is not None) for part in found)
 
     @primitive
     def cache_common(self, tensor: StageRef, scope: str, readers: Sequence[StageRef]) -> Tensor:
@@ -339,13 +339,18 @@ class Schedule:
         _redirect(stages, {read: Load(copy.tensor, read.indices) for read in reads})
         return copy.tensor
 
-    def _cache_operand(self, stage: Stage, part: Expr, scope: str) -> Tensor:
+    def _cache_operand(self, stage: Stage, part: Expr, scope: str, unmasked: bool) -> Tensor:
+        """A tile for `unmasked` use spans just the reduction's range, so that it holds zeros past its end."""
         formula, largest = stage.formula, max(expr.loads(part), key=lambda load: len(load.vars))
         source = self.tensor(largest.source)
         moving = [at.atom for at in largest.indices if at.terms]
-        if part is largest and len(moving) == len(part.vars) and set(moving) == part.vars:
+        depth = [axis for axis in formula.reduce_axes if unmasked and axis.extent > 1]
+        shape = producer.data_shape if (producer := self.producer(source)) else source.shape
+        is_plain = part is largest and len(moving) == len(part.vars) and set(moving) == part.vars
+        if is_plain and operands.spans(largest, shape, depth):
             return self._cache(source, scope, {stage: formula}, [largest])
-        axes = operands.axes_in_memory_order(part, formula.axes + formula.reduce_axes)
+        axes = tuple(axis for axis in depth if axis not in part.vars)
+        axes += operands.axes_in_memory_order(part, formula.axes + formula.reduce_axes)
         value = operands.in_bounds_everywhere(part) if operands.is_guarded(part, formula) else part
         stem = self.names[source].removesuffix("_local")
         cache = self._add(f"{stem}_{'operand' if scope == 'local' else scope}", Formula(axes, value), stage)

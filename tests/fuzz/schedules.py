@@ -73,7 +73,7 @@ class _Mover:
         often = (self.distribute, self.distribute, self.split, self.cache_read, self.attach, self.reorder)
         seldom = (
             self.fuse, self.tile, self.bind, self.mark, self.cache_write, self.cache_operands, self.rfactor,
-            self.pad, self.store, self.pipeline, self.cooperate, self.simple, self.vectorize,
+            self.pad, self.store, self.pipeline, self.cooperate, self.simple, self.vectorize, self.join,
         )  # fmt: skip
         self.draws.choice(often * 2 + seldom)()
 
@@ -177,7 +177,8 @@ class _Mover:
     def pad(self):
         source = self.operand()
         multiples = [self.factor() for _ in getattr(source, "shape", ())]
-        self.call(self.schedule, "pad", source, multiples, [self.stage], transpose=self.draws.random() < 0.3)
+        order = self.pick([None, self.draws.sample(range(len(multiples)), len(multiples))])
+        self.call(self.schedule, "pad", source, multiples, [self.stage], order)
 
     def store(self):
         tile = self.draws.choice([x for x in self.schedule.stages if x.scope == "shared"] or [self.stage])
@@ -193,6 +194,18 @@ class _Mover:
     def cooperate(self):
         first, threads = self.pick([None, self.loop()]), self.pick([None, None, 32, 64, 96, 7])
         self.call(self.stage, "cooperate", first, threads, self.pick([None, None, 1, 2, 3, 4]))
+
+    def join(self):
+        """The primitives that bring dependent stages into one loop or launch."""
+        way, source = self.pick(["roll", "roll", "reverse", "cache_common"]), self.operand()
+        if way == "reverse":
+            self.call(self.stage, way, self.loop())
+        elif way == "cache_common":
+            readers = self.schedule.readers(source)
+            self.place(self.call(self.schedule, way, source, self.pick(["shared", "local"]), readers))
+        else:
+            loop = self.pick(loop for loop in self.stage.leaf_iter_vars if loop.reduces)
+            self.call(self.draws.choice(self.schedule.stages), way, self.stage, loop)
 
     def simple(self):
         if self.draws.random() < 0.2:
