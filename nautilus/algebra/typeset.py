@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -32,7 +32,7 @@ from nautilus.ir.expr import (
 from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder, Var
 from nautilus.ir.names import identifier
 from nautilus.ir.node import Expr
-from nautilus.ir.tensor import Tensor
+from nautilus.ir.tensor import Tensor, distinct_names
 
 
 class Binding(IntEnum):
@@ -262,6 +262,14 @@ class _Setter:
             stacked = r" \\ ".join(f"{{{row}}}" for row in rows)
             signs = rf"{sign}_{{\substack{{{stacked}}}}}" if len(rows) > 1 else f"{sign}_{stacked}"
         return _Piece(f"{signs} {self.pieces[node.term].within(Binding.REDUCTION)}", Binding.REDUCTION)
+
+
+def display(tensors: Sequence[Tensor]) -> str:
+    """Their declarations and formulas, one below the other, as a notebook takes them."""
+    names = distinct_names(tensors)
+    rows = sorted(tensors, key=lambda tensor: tensor.body is not None)
+    lines = r" \\ ".join(f"& {latex(tensor, names)}" for tensor in rows)
+    return rf"$$\begin{{aligned}} {lines} \end{{aligned}}$$"
 
 
 def latex(tensor: Tensor, names: Mapping[Tensor, str]) -> str:

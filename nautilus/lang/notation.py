@@ -17,11 +17,11 @@ import numpy as np
 
 from nautilus.errors import ArgumentError, DefinitionError
 from nautilus.ir import dtypes
+from nautilus.ir import tensor as math_level
 from nautilus.ir.dtypes import Number
 from nautilus.ir.expr import constant_value
 from nautilus.ir.index import Var
 from nautilus.ir.node import Expr
-from nautilus.ir.tensor import Program
 from nautilus.lang import limits
 from nautilus.lang.build import Operand, common_type, convert
 from nautilus.lang.extents import Extents
@@ -31,7 +31,7 @@ from nautilus.lang.loads import check_rank
 from nautilus.lang.names import count_of, did_you_mean, type_named
 from nautilus.lang.reductions import Loop, reduction
 from nautilus.lang.text import MAX_BYTES, decode, plain_lines, statements
-from nautilus.lang.values import Tensor, define, shape_of
+from nautilus.lang.values import Program, Tensor, define, shape_of
 
 _EXAMPLE = "A line is a constant (N = 64), a declaration (X: float32[N]) or a formula (Y[i] = 2 * X[i])."
 
@@ -54,7 +54,7 @@ def read_program(path: str | os.PathLike[str], sizes: Mapping[str, int | float] 
     return parse(data, **(sizes or {}))
 
 
-def plain_sizes(program: Program) -> dict[str, int | float]:
+def plain_sizes(program: math_level.Program) -> dict[str, int | float]:
     """Those of `program.sizes` that the text gives as bare numbers. The rest follow from them."""
     return {
         name: program.sizes[name]

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from nautilus import algebra
 from nautilus.errors import DefinitionError
 from nautilus.ir import tensor as math_level
 from nautilus.ir.index import Arithmetic, Var, index
@@ -96,6 +97,15 @@ class Tensor(math_level.Tensor):
         return Value(load(self, [operand_of(subscript) for subscript in listed]))
 
     __iter__ = None  # or Python would subscript it with 0, 1, 2, ... for ever
+
+    def _repr_latex_(self) -> str:
+        """For notebooks: its formula, after those of all that it needs."""
+        return algebra.display(math_level.in_order([self]))
+
+
+class Program(math_level.Program):
+    def _repr_latex_(self) -> str:
+        return algebra.display(self.tensors)
 
 
 def operand_of(value: object) -> Operand:
