@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import os
 from collections.abc import Callable
 
 import streamlit as st
@@ -12,6 +13,7 @@ from app import state, widgets
 from app.history import History
 from app.run_figures import STRATEGY_NAMES
 from nautilus import runtime, tuning
+from nautilus.cli.subject import CLUSTER_VARIABLE
 from nautilus.errors import NautilusError
 from nautilus.tuning import Plan, Run, Store
 
@@ -33,7 +35,7 @@ def shown_run() -> str | None:
 
 
 def start_form() -> None:
-    with st.container(horizontal=True, vertical_alignment="bottom"):
+    with st.container(horizontal=True, vertical_alignment="bottom", key="nt-start"):
         st.number_input(
             "Trials",
             1,
@@ -132,10 +134,30 @@ def reporting(action: Callable[..., None]) -> Callable[..., None]:
 
 def _how_trials_are_timed() -> str:
     target = state.design().target
+    if cluster := _cluster():
+        return _how_the_cluster_times(cluster, target.name)
     if gpu := tuning.LocalSite().gpu(target):
         return f"Each candidate is checked, then measured on the {gpu}."
     missing = f"The {target.title} is not the GPU here" if runtime.gpu_name() else "There is no GPU here"
     return f"{missing}, so times will be [[estimated]]."
+
+
+def _cluster() -> str | None:
+    """Named by whoever starts the server, and never by a visitor: Dask runs what a scheduler sends it."""
+    return os.environ.get(CLUSTER_VARIABLE) or None
+
+
+@st.cache_data(ttl=30, show_spinner="Asking the cluster for its GPUs")
+def _how_the_cluster_times(cluster: str, target_name: str) -> str:
+    try:
+        gpus = tuning.cluster_gpus(cluster)
+    except NautilusError as error:
+        return str(error)
+    for model, target in gpus.items():
+        if target.name == target_name:
+            return f"Each candidate is checked, then measured on the cluster's {model}."
+    others = f"only {', '.join(gpus)}" if gpus else "no GPU"
+    return f"The cluster has {others}, so times for {target_name} will be [[estimated]]."
 
 
 def _start() -> None:
@@ -143,9 +165,10 @@ def _start() -> None:
     by_hand = design.schedule.to_json() if design.work.schedule is not None or design.work.knobs else None
     plan = Plan(chosen.trials, chosen.seconds, chosen.seed, chosen.strategy, by_hand or None)
     store = Store()
-    run = tuning.create(store, histories.problem_of(design), plan)
+    with tuning.open_site(_cluster()) as site:
+        run = tuning.create(store, histories.problem_of(design), plan, site)
     histories.library_timing(run)  # before the worker takes the GPU
-    st.query_params["run"] = str(tuning.detach(store, run).id)
+    st.query_params["run"] = str(tuning.detach(store, run, _cluster()).id)
 
 
 def _stop(run: Run) -> None:
@@ -160,9 +183,8 @@ def _resume(run: Run) -> None:
         else None
     )
     out_of_time = plan.time_limit is not None and run.seconds >= plan.time_limit
-    tuning.resume(
-        Store(), run.id, trials, run.seconds + chosen.seconds if out_of_time and chosen.seconds else None
-    )
+    time_limit = run.seconds + chosen.seconds if out_of_time and chosen.seconds else None
+    tuning.resume(Store(), run.id, trials, time_limit, _cluster())
 
 
 def _adopt(history: History) -> None:

@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from nautilus.cli.output import complain
+from nautilus.cli.subject import CLUSTER_VARIABLE, Cluster
 from nautilus.errors import ArgumentError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -29,11 +30,14 @@ def app(
         str, typer.Option(metavar="H", help="The address to listen on. 0.0.0.0 lets other machines in.")
     ] = "127.0.0.1",
     browser: Annotated[bool, typer.Option(help="Open the page, where there is a browser.")] = True,
+    cluster: Cluster = None,
 ) -> None:
     """Open the studio in the browser."""
     command = server_command(host, _free_port(host, port), browser)
     if not _is_loopback(host):
         complain(f"warning: Whoever can reach {host} can use the studio and its runs. It has no login.")
+    if cluster is not None:  # set here and not on a page, since Dask runs whatever a scheduler sends it
+        os.environ[CLUSTER_VARIABLE] = cluster
     os.execv(command[0], command)  # so that no server outlives this process
 
 

@@ -55,13 +55,14 @@ def doctor(as_json: Json = False) -> None:
 
 
 def examine() -> Machine:
+    from nautilus.runtime import compiler_version
     from nautilus.target.probe import probe
 
     device = probe()
     named = ((each.name.lower().replace("_", "-"), each) for each in distributions() if each.name)
     cupy = {name: each.version for name, each in named if re.fullmatch(r"cupy(-cuda\d+x)?", name)}
     arch = device.major * 10 + device.minor if device else None
-    return Machine(sys.platform, _driver(), device.name if device else None, arch, _nvrtc(), cupy)
+    return Machine(sys.platform, _driver(), device.name if device else None, arch, compiler_version(), cupy)
 
 
 def diagnose(machine: Machine) -> list[Finding]:
@@ -142,17 +143,6 @@ def _driver() -> Version | None:
     except OSError:
         return None
     return (number.value // 1000, number.value % 1000 // 10) if number.value else None
-
-
-def _nvrtc() -> Version | None:
-    """Of the library that really loads, which need not be the wheel's."""
-    from nautilus import runtime
-    from nautilus.target import cuda
-
-    if not runtime.has_compiler():
-        return None
-    release = re.search(r"release (\d+)\.(\d+)", runtime.compile_source("", cuda("a100")).ptx)
-    return (int(release[1]), int(release[2])) if release else None
 
 
 def _try_a_kernel() -> Finding:

@@ -10,7 +10,7 @@ import typer
 
 from nautilus.cli.output import read_file, say, say_json, say_table, write_file
 from nautilus.cli.reports import report_run, run_json
-from nautilus.cli.subject import Json
+from nautilus.cli.subject import Cluster, Json
 from nautilus.cli.tune import Detach, TimeLimit, carry_out
 
 if TYPE_CHECKING:
@@ -79,13 +79,16 @@ def resume(
     trials: Annotated[int | None, typer.Option(metavar="N", help="The new number of trials in all.")] = None,
     time_limit: TimeLimit = None,
     detach: Detach = False,
+    cluster: Cluster = None,
     as_json: Json = False,
 ) -> None:
     """Go on with a run. No trial is repeated."""
-    from nautilus.tuning import Store, reopen
+    from nautilus.tuning import Store, open_site, reopen
 
     store = Store()
-    carry_out(store, reopen(store, run_id, trials, time_limit), detach, as_json)
+    with open_site(cluster, store.run(run_id).gpu) as site:
+        run = reopen(store, run_id, trials, time_limit, site)
+    carry_out(store, run, cluster, detach, as_json)
 
 
 @commands.command()

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from nautilus.target import Target
     from nautilus.tuning import Problem, Run
 
+CLUSTER_VARIABLE = "NAUTILUS_CLUSTER"
+
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A formula in the notation (.nt).")]
 Sizes = Annotated[
     list[str] | None, typer.Option("--size", metavar="M=512", help="Override a constant. Repeatable.")
@@ -36,6 +38,12 @@ Disable = Annotated[
 ]
 ScheduleFile = Annotated[
     Path | None, typer.Option("--schedule", metavar="FILE", help="A hand-written schedule, one step a line.")
+]
+Cluster = Annotated[
+    str | None,
+    typer.Option(
+        "--cluster", metavar="ADDRESS", envvar=CLUSTER_VARIABLE, help="Tune on this Dask scheduler's workers."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -117,13 +125,19 @@ def load_subject(
     tf32: bool,
     strict: bool,
     disable: list[str] | None,
+    cluster: str | None = None,
 ) -> Subject:
     from nautilus.auto import Options
     from nautilus.lang import read_program
     from nautilus.target import by_name
 
     program = read_program(file, dict(map(_size, _listed(sizes))))
-    return Subject(file, program, by_name(target), Options(tf32, strict, tuple(_listed(disable))))
+    options = Options(tf32, strict, tuple(_listed(disable)))
+    if cluster is None:
+        return Subject(file, program, by_name(target), options)
+    from nautilus.tuning import cluster_target
+
+    return Subject(file, program, cluster_target(cluster, target), options)
 
 
 def _listed(values: list[str] | None) -> list[str]:

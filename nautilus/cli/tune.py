@@ -36,6 +36,7 @@ def tune(
     ] = "bayesian",
     schedule: subject.ScheduleFile = None,
     detach: Detach = False,
+    cluster: subject.Cluster = None,
     size: subject.Sizes = None,
     target: subject.TargetName = None,
     tf32: subject.Tf32 = False,
@@ -44,22 +45,24 @@ def tune(
     as_json: subject.Json = False,
 ) -> None:
     """Search for the fastest schedule, and store it. Ctrl-C keeps the best so far."""
-    from nautilus.tuning import Plan, Store, create
+    from nautilus.tuning import Plan, Store, create, open_site
 
-    given = subject.load_subject(file, size, target, tf32, strict, disable)
+    given = subject.load_subject(file, size, target, tf32, strict, disable, cluster)
     if trials is None:
         trials = _DEFAULT_TRIALS if time_limit is None else _TRIALS_UNDER_A_TIME_LIMIT
     hand_written = given.read_schedule(schedule).to_json() if schedule else None
     plan = Plan(trials, time_limit, seed, strategy, hand_written)
     store = Store()
-    carry_out(store, create(store, given.problem, plan), detach, as_json)
+    with open_site(cluster) as site:
+        run = create(store, given.problem, plan, site)
+    carry_out(store, run, cluster, detach, as_json)
 
 
-def carry_out(store: Store, run: Run, in_background: bool, as_json: bool) -> None:
-    from nautilus.tuning import detach, execute
+def carry_out(store: Store, run: Run, cluster: str | None, in_background: bool, as_json: bool) -> None:
+    from nautilus.tuning import detach, execute, open_site
 
     if in_background:
-        detach(store, run)
+        detach(store, run, cluster)
         if as_json:
             say_json(run_json(run))
         else:
@@ -67,14 +70,15 @@ def carry_out(store: Store, run: Run, in_background: bool, as_json: bool) -> Non
         return
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with _progress() as report:
-            run = execute(store, run.id, report=report)
+        with open_site(cluster, run.gpu) as site, _progress() as report:
+            run = execute(store, run.id, site, report)
     finally:
         signal.signal(signal.SIGTERM, previous)
     report_run(store, run, as_json)
-    if run.status == "stopped" and not as_json:
-        say(f"\n`nautilusc runs resume {run.id}` goes on from here.")
-    if run.status == "failed":
+    if run.status in ("stopped", "interrupted") and not as_json:
+        place = f" --cluster {cluster}" if cluster else ""
+        say(f"\n`nautilusc runs resume {run.id}{place}` goes on from here.")
+    if run.status in ("failed", "interrupted"):
         raise typer.Exit(1)
 
 

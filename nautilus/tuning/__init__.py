@@ -7,8 +7,10 @@
 
 `runner` drives a run. It takes candidates from `proposer` and gives them to a `crew`, whose workers come
 from a `site` and do the work of `workshop` (lower, estimate, compile) and `bench` (check, time).
+A site is this machine, or a Dask `cluster`.
 """
 
+from nautilus.tuning.cluster import cluster_gpus, cluster_target, open_site
 from nautilus.tuning.control import create, detach, reopen, resume, start, stop, try_schedule
 from nautilus.tuning.files import dump_run, load_run, read_run, trials_csv
 from nautilus.tuning.problem import options_of, pose, program_of, replay, target_of
@@ -21,7 +23,7 @@ from nautilus.tuning.store import Store
 
 __all__ = [
     "AutoScheduler", "Finalist", "LaunchUse", "LocalSite", "Log", "Plan", "Problem", "Run", "Site", "Store",
-    "Stored", "Task", "Trial", "best_stored", "create", "detach", "dump_run", "execute", "load_run",
-    "options_of", "pose", "program_of", "read_run", "reopen", "replay", "resume", "start", "stop",
-    "target_of", "trials_csv", "try_schedule", "without_numbers",
+    "Stored", "Task", "Trial", "best_stored", "cluster_gpus", "cluster_target", "create", "detach",
+    "dump_run", "execute", "load_run", "open_site", "options_of", "pose", "program_of", "read_run", "reopen",
+    "replay", "resume", "start", "stop", "target_of", "trials_csv", "try_schedule", "without_numbers",
 ]  # fmt: skip

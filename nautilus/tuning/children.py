@@ -34,13 +34,20 @@ class Closed(Exception):
     """The workers were closed before the call was answered."""
 
 
+class Abandoned(Exception):
+    """No worker is left to answer the call, which is no fault of the candidate's."""
+
+
+def child_environment() -> dict[str, str]:
+    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "OPENBLAS_NUM_THREADS": "1"}
+
+
 def start_module(module: str, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
     """In a session of its own, where the terminal's Ctrl-C does not reach it. It finds this very copy of
     Nautilus, and nothing in the current folder."""
-    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-P", "-m", module, *arguments]
-    return subprocess.Popen(command, env=environment, start_new_session=True, **streams)
+    return subprocess.Popen(command, env=child_environment(), start_new_session=True, **streams)
 
 
 class Child:

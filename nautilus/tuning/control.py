@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from nautilus.errors import ArgumentError, DeviceError, StoreError
 from nautilus.tuning.children import Crashed, Overran, start_module
+from nautilus.tuning.cluster import open_site
 from nautilus.tuning.crew import Crew, Limits
 from nautilus.tuning.problem import target_of
 from nautilus.tuning.records import Plan, Problem, Run, Trace, Trial
@@ -41,7 +42,7 @@ def reopen(
     if run.gpu is not None and run.gpu != (site or LocalSite()).gpu(target_of(run.problem)):
         raise DeviceError(
             f"Run {run_id} was measured on {run.gpu}, which cannot be used here.",
-            "Times from different GPUs are never mixed. Start a new run instead.",
+            "Times from different GPUs are never mixed. Name a cluster that has one, or start a new run.",
         )
     if time_limit is None and run.plan.time_limit is not None and run.seconds < run.plan.time_limit:
         time_limit = run.plan.time_limit
@@ -72,28 +73,39 @@ def try_schedule(problem: Problem, trace: Trace, site: Site | None = None) -> tu
         ) from error
 
 
-def detach(store: Store, run: Run) -> Run:
+def detach(store: Store, run: Run, cluster: str | None = None) -> Run:
     """Starts a worker for a queued run, and returns at once."""
     log = store.log_path(run.id)
     try:
         log.parent.mkdir(exist_ok=True)
         with log.open("ab") as errors:
             streams = {"stdin": subprocess.DEVNULL, "stdout": errors, "stderr": errors}
-            worker = start_module("nautilus.tuning.worker", str(store.home), str(run.id), **streams)
+            arguments = [str(store.home), str(run.id), *filter(None, [cluster])]
+            worker = start_module("nautilus.tuning.worker", *arguments, **streams)
     except OSError as error:
         raise StoreError(f"No worker could be started for run {run.id}: {error}.") from error
     threading.Thread(target=worker.wait, daemon=True).start()  # or a server would gather zombies
     return run
 
 
-def start(store: Store, problem: Problem, plan: Plan) -> Run:
+def start(store: Store, problem: Problem, plan: Plan, cluster: str | None = None) -> Run:
     """A new run in the background."""
-    return detach(store, create(store, problem, plan))
+    with open_site(cluster) as site:
+        run = create(store, problem, plan, site)
+    return detach(store, run, cluster)
 
 
-def resume(store: Store, run_id: int, trials: int | None = None, time_limit: float | None = None) -> Run:
+def resume(
+    store: Store,
+    run_id: int,
+    trials: int | None = None,
+    time_limit: float | None = None,
+    cluster: str | None = None,
+) -> Run:
     """Goes on with a run in the background, and repeats none of its trials."""
-    return detach(store, reopen(store, run_id, trials, time_limit))
+    with open_site(cluster, store.run(run_id).gpu) as site:
+        run = reopen(store, run_id, trials, time_limit, site)
+    return detach(store, run, cluster)
 
 
 def stop(store: Store, run_id: int, wait_seconds: float = 5) -> Run:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from nautilus.errors import CheckError, CompileError, DeviceError, NautilusError
 from nautilus.runtime import Timing
@@ -14,7 +15,7 @@ from nautilus.tuning.site import Site
 from nautilus.tuning.workshop import Binary, Built, Draft
 
 FAILURES = (NautilusError, Crashed, Overran)
-_MOST_ASSESSORS = 6
+_MOST_ASSESSORS = 10
 _HEAVY_SPILL_BYTES = 1024
 _SLOW_FACTOR = 2  # a candidate this much slower than the best is timed once
 _LEAST_SLOW_US, _FIRST_SLOW_US = 200, 50_000  # one launch by itself says little about a shorter kernel
@@ -50,10 +51,11 @@ class Crew:
         self._builders = site.workshops(problem, builders, urgent=False)
         self._assessing = ThreadPoolExecutor(assessors)
         self._attempting = ThreadPoolExecutor(slots + 2)
-        self._measuring = threading.Lock()
+        self._measuring = threading.Semaphore(site.gpus)
         if self._bench is not None:
             self._ready = self._attempting.submit(self._bench.call, "ready", seconds=limits.preparing)
-            self._expected = self._attempting.submit(self._builders.call, "expect", seconds=limits.preparing)
+            self._expected = self._attempting.submit(self._expect, long_sums=False)
+            self._expect_of_long_sums = cache(partial(self._expect, long_sums=True))
 
     def assess(self, points: list[Knobs]) -> list[Draft | str]:
         """A draft for each, or the reason why it is refused."""
@@ -87,6 +89,9 @@ class Crew:
         for threads in (self._assessing, self._attempting):
             threads.shutdown(cancel_futures=True)
 
+    def _expect(self, long_sums: bool) -> object:
+        return self._builders.call("expect", long_sums, seconds=self._limits.preparing)
+
     def _assess(self, knobs: Knobs) -> Draft | str:
         try:
             draft: Draft = self._assessors.call("assess", knobs, seconds=self._limits.assessing)
@@ -119,7 +124,8 @@ class Crew:
     def _measured(self, trial: Trial, binary: Binary | None, best: Trial | None) -> Trial:
         assert self._bench is not None
         self._ready.result()
-        expected = self._expected.result()
+        long_sums = binary is not None and binary.has_long_sums
+        expected = self._expect_of_long_sums() if long_sums else self._expected.result()
         best_us = best.time_us if best else None
         slow_us = _FIRST_SLOW_US if best_us is None else max(_LEAST_SLOW_US, _SLOW_FACTOR * best_us)
         seconds = self._measuring_limit(best_us or trial.predicted_us or 0)

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from nautilus.auto import Space
 from nautilus.errors import StoreError
-from nautilus.tuning.children import Closed, Crashed
+from nautilus.tuning.children import Abandoned, Closed, Crashed
 from nautilus.tuning.crew import FAILURES, Crew, Limits, Outcome
 from nautilus.tuning.problem import options_of, program_of, target_of
 from nautilus.tuning.proposer import Proposer
@@ -44,6 +44,8 @@ def execute(
             status, message = runner.work()
         except (KeyboardInterrupt, Closed):
             status, message = "stopped", ""
+        except Abandoned as error:
+            status, message = "interrupted", str(error)
         except StoreError:
             raise  # nothing more can be written, so the run will show as interrupted
         except FAILURES as error:

@@ -12,6 +12,7 @@ from nautilus.ir.tensor import Program, Tensor
 from nautilus.lower import check_arguments
 from nautilus.schedule import Schedule
 from nautilus.target import Target, cuda
+from nautilus.tuning.cluster import cluster_target, open_site
 from nautilus.tuning.control import create
 from nautilus.tuning.problem import pose, replay
 from nautilus.tuning.records import Plan, Problem, Run, Trace, Trial
@@ -38,8 +39,10 @@ class Log(list[Trial]):
 
 
 class AutoScheduler:
-    def __init__(self, target: Target | None = None) -> None:
-        self.target = _checked(target) or cuda()
+    def __init__(self, target: Target | None = None, *, cluster: str | None = None) -> None:
+        """`cluster` is the address of a Dask scheduler, whose commonest GPU is then the default target."""
+        self.cluster = cluster
+        self.target = _checked(target) or (cuda() if cluster is None else cluster_target(cluster))
 
     def create_task(
         self,
@@ -73,7 +76,10 @@ class AutoScheduler:
         if not isinstance(task, Task):
             raise ArgumentError(f"tune takes a task, not a {type(task).__name__}.", "create_task makes one.")
         store, plan = Store(), Plan(measure_number, time_limit, seed, strategy, task.hand_written)
-        run = execute(store, create(store, task.problem, plan).id)
+        with open_site(self.cluster) as site:
+            run = create(store, task.problem, plan, site)
+        with open_site(self.cluster, run.gpu) as site:
+            run = execute(store, run.id, site)
         if run.best_trial is None:
             raise KeyboardInterrupt if run.status == "stopped" else CheckError(run.message)
         if run.status != "finished":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from platformdirs import user_cache_path
 
@@ -22,6 +23,8 @@ from nautilus.tuning.locks import Lock
 from nautilus.tuning.records import Problem
 from nautilus.tuning.store import APPLICATION
 from nautilus.tuning.workshop import Workshop
+
+MOST_CORES = 32  # more candidates in flight than this, and the search no longer learns in time
 
 
 class Workers(Protocol):
@@ -42,6 +45,10 @@ class Site(Protocol):
     @property
     def cores(self) -> int: ...
 
+    @property
+    def gpus(self) -> int:
+        """How many candidates can be measured at once, each on a GPU of its own."""
+
     def gpu(self, target: Target) -> str | None:
         """The model of the GPU on which kernels for `target` can be timed here, if there is one."""
 
@@ -52,7 +59,7 @@ class Site(Protocol):
         """Workers with the methods of `Workshop`. The run stands still while it waits for urgent ones."""
 
     def bench(self, problem: Problem) -> Workers:
-        """One worker with the methods of `Bench`."""
+        """One worker a GPU, with the methods of `Bench`."""
 
 
 @contextmanager
@@ -72,7 +79,7 @@ def _usable_cores() -> int:
     with suppress(OSError, ValueError):  # a container sees every core of its host, but may use only so many
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, max(1, quota // period))
-    return min(cores, 32)  # more candidates in flight than this, and the search no longer learns in time
+    return min(cores, MOST_CORES)
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,7 @@ class LocalSite:
     cores: int = field(default_factory=_usable_cores)
     create_workshop: Callable[[Problem], Any] = Workshop
     create_bench: Callable[[Problem], Any] = Bench
+    gpus: ClassVar[int] = 1
 
     def gpu(self, target: Target) -> str | None:
         name = runtime.gpu_name()
@@ -89,8 +97,9 @@ class LocalSite:
 
     def gpu_turn(self) -> Turn:
         """Kept apart from the store, so that runs of different stores take turns too."""
-        device = re.sub(r"\W", "", os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
-        return Lock(user_cache_path(APPLICATION, appauthor=False) / f"gpu-{device}.lock")
+        device = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        name = re.sub(r"\W", "-", f"{platform.node()}-{device}")  # a lab's machines may share a home folder
+        return Lock(user_cache_path(APPLICATION, appauthor=False) / f"gpu-{name}.lock")
 
     def workshops(self, problem: Problem, count: int, urgent: bool) -> Workers:
         return Children(partial(self.create_workshop, problem), count, niceness=0 if urgent else 5)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from nautilus import analysis, codegen, emulate, runtime
 from nautilus.auto import Space
+from nautilus.ir import expr
 from nautilus.ir.thread import Module
 from nautilus.lower import lower
 from nautilus.schedule import Schedule
@@ -17,6 +19,7 @@ from nautilus.tuning.records import Knobs, LaunchUse, Problem, Trace
 
 INPUT_SEED = 0
 KERNEL_NAME = "candidate"
+_SHORT_CHAIN = 1 << 16  # additions to one running sum
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Draft:
 class Binary:
     cubin: bytes
     plan: runtime.Plan
+    has_long_sums: bool = False  # which lose more digits, and so are held to a wider tolerance
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Workshop:
         binary, true_use = None, None
         if self._target.platform == "cuda" and runtime.has_compiler():
             compiled = runtime.compile_source(source.text, self._target)
-            binary = Binary(compiled.cubin, runtime.plan(module, source.symbols))
+            binary = Binary(compiled.cubin, runtime.plan(module, source.symbols), self._has_long_sums(module))
             resources = [compiled.resources[symbol] for symbol in source.symbols]
             true_use = [(each.registers, each.spilled_bytes) for each in resources]
         estimate = analysis.estimate(module, self._target, registers=true_use)
@@ -77,9 +81,17 @@ class Workshop:
             )
         return Built(float(estimate.time_us), tuple(launches), _digest(module, source), binary)
 
-    def expect(self) -> list[emulate.Expected]:
+    def expect(self, long_sums: bool = True) -> list[emulate.Expected]:
         inputs = emulate.sample_inputs(self._program, INPUT_SEED)
-        return emulate.expect(self._program, inputs, tf32=self._problem.tf32, strict=self._problem.strict)
+        problem, chain = self._problem, math.inf if long_sums else _SHORT_CHAIN
+        return emulate.expect(
+            self._program, inputs, tf32=problem.tf32, strict=problem.strict, longest_chain=chain
+        )
+
+    def _has_long_sums(self, module: Module) -> bool:
+        nodes = expr.walk(*(tensor.body for tensor in self._program.tensors if tensor.body is not None))
+        terms = (math.prod(axis.extent for axis in x.axes) for x in nodes if isinstance(x, expr.Reduce))
+        return min(max(terms, default=0), emulate.longest_chain(module)) > _SHORT_CHAIN
 
     def _generate(self, schedule: Schedule) -> tuple[Module, codegen.Source]:
         module = lower(schedule, self._program.args, self._target).module
