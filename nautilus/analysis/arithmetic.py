@@ -30,6 +30,7 @@ _FLOAT_COSTS: dict[str, Cost] = {
     "sin": {"float32": 12, "integer": 8, "special": 2}, "cos": {"float32": 12, "integer": 8, "special": 2},
     "tanh": {"float32": 10, "special": 2, "integer": 3}, "erf": {"float32": 12, "special": 1, "integer": 9},
     "sigmoid": {"float32": 4, "special": 2}, "pow": {"float32": 40, "special": 2, "integer": 20},
+    "fast_exp2": {"special": 1}, "fast_reciprocal": {"float32": 2, "special": 1, "integer": 4},
     "floor": {"special": 1}, "ceil": {"special": 1},
     "floordiv": {"float32": 20, "special": 2, "integer": 15},
     "mod": {"float32": 15, "special": 1, "integer": 15},

@@ -1,8 +1,8 @@
 """From counts to a time.
 
-An SM runs a few blocks at once. Each resource needs some time to serve them, and each block needs some time
-for its own chain of waits, however idle the resources are. A wave of blocks takes about the longest of these
-times, and somewhat more where several are close, since they never overlap perfectly.
+An SM runs a few blocks at once, and a wave of them takes as long as its busiest resource, or somewhat longer
+where several are close. To that come the waits which nothing fills: a scheduler's warps fill each other's
+short waits, and an SM's blocks each other's waits for global memory.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from nautilus.analysis.arithmetic import TENSOR_PIPES, lanes
 from nautilus.analysis.counts import Counts, LaunchCounts, TrueUse, count
 from nautilus.analysis.multiplying import Multiplying
 from nautilus.analysis.registers import REGISTER_BYTES
-from nautilus.analysis.reuse import usable_l2
+from nautilus.analysis.reuse import overflow, usable_l2
 from nautilus.ir.thread import Module
 from nautilus.target import Target
 from nautilus.target.matrix_units import WGMMA
@@ -46,26 +46,24 @@ _ARITHMETIC_LATENCY = 4
 class Constants:
     """All that the model does not take from the target. Latencies are in cycles."""
 
-    launch_us: float = 1.5
-    block_start: float = 100  # cycles between two blocks on one SM
+    launch_us: float = 1.4
+    block_start: float = 158  # cycles between two blocks on one SM
+    block_latency: float = 500  # from the end of a block to the first work of the one in its place
     l2_latency: float = 350
     dram_latency: float = 800
     shared_latency: float = 30
     barrier_latency: float = 40
-    lone_issue: float = 1.5  # cycles an instruction, for a warp that has a scheduler to itself
-    issue_efficiency: float = 0.85
-    dram_efficiency: float = 0.92
+    lone_issue: float = 1.3  # cycles an instruction, for a warp that has a scheduler to itself
+    issue_efficiency: float = 0.87
+    l2_efficiency: float = 1.0
+    dram_efficiency: float = 0.95
+    dram_write: float = 1.1  # the cost of a byte written, in bytes read
     line_cycles: float = 1.0  # for L1 to serve one line of global memory
-    overlap: float = 3.0  # the exponent of the norm that joins the times: 1 adds them, ∞ takes the longest
-
-    # On tensor cores. These are set by hand, from a few timings on an H100.
-    tensor_efficiency: float = 0.83  # the power limit lowers the clock
-    hopper_mma_share: float = 0.65  # of the rate of wgmma, which is all that mma.sync reaches there
-    tensor_overlap: float = 6.0  # copies and products run in the background
-    l2_sharing: float = 2.5  # SMs that one read of L2 serves, when they fetch the same tiles at the same time
-    loaded_latency: float = 700  # of a tile's first bytes, while all SMs are fetching
-    store_sector_cycles: float = 2.0  # all blocks end together, and their stores queue up
-    ends_latency: float = 2000  # to fetch a block's first tile and to drain its last stores
+    spill_accesses: float = 0.5  # to each spilled register, in an iteration of the main loop
+    # Exponents of the norms that join times: 1 adds them, and ∞ takes the longest.
+    pipe_overlap: float = 3.0
+    wait_overlap: float = 2.0
+    memory_overlap: float = 4.0
 
 
 FITTED = Constants()
@@ -122,7 +120,7 @@ def estimate(module: Module, target: Target, registers: TrueUse | None = None) -
 
 
 def time_counts(counts: Counts, target: Target, constants: Constants = FITTED) -> Estimate:
-    cold = min(max(counts.memory_bytes / usable_l2(target) - 1, 0), 1)
+    cold = overflow(counts.memory_bytes, usable_l2(target))
     return Estimate(tuple(_time_launch(launch, target, cold, constants) for launch in counts.launches))
 
 
@@ -135,15 +133,10 @@ def _time_launch(launch: LaunchCounts, target: Target, cold: float, constants: C
     bounds: dict[str, float] = defaultdict(float, launch=constants.launch_us)
     for waves, blocks in ((full, at_once), (1, rest)):
         if waves and blocks:
-            cycles = _wave_cycles(launch, blocks, target, cold, constants)
-            if launch.multiplying:
-                resident = -(-blocks // target.sm_count)
-                cycles |= _tensor_cycles(launch, cycles, resident, target, constants)
-                wave = _join_on_tensor_cores(launch.multiplying, cycles, resident, constants)
-            else:
-                wave = _join(cycles, constants.overlap)
-            time_us += waves * wave / cycles_per_us
-            for resource, needed in cycles.items():
+            wave = _Wave(launch, blocks, target, cold, constants)
+            total, parts = wave.cycles()
+            time_us += waves * total / cycles_per_us
+            for resource, needed in parts.items():
                 bounds[resource] += waves * needed / cycles_per_us
     busiest = -(-launch.blocks // target.sm_count)
     idle = 1 - launch.blocks / (busiest * target.sm_count) if busiest else 0
@@ -151,84 +144,90 @@ def _time_launch(launch: LaunchCounts, target: Target, cold: float, constants: C
     return LaunchEstimate(launch, time_us, dict(bounds), launch.blocks / at_once, warps, idle)
 
 
-def _wave_cycles(
-    launch: LaunchCounts, blocks: int, target: Target, cold: float, constants: Constants
-) -> dict[str, float]:
-    resident = -(-blocks // target.sm_count)  # on the busiest SM
-    on_sm, on_gpu = resident / launch.blocks, blocks / launch.blocks  # shares of the launch's totals
-    warps = resident * (launch.multiplying.warps if launch.multiplying else launch.warps)
-    evenness = warps / (-(-warps // SCHEDULERS_PER_SM) * SCHEDULERS_PER_SM)
-    spills = launch.spilled_bytes / REGISTER_BYTES * launch.main_loop_trips * launch.blocks * launch.warps
-    issued = launch.issued + spills
+class _Wave:
+    """Blocks that run at the same time. All figures are in cycles, on the busiest SM."""
 
-    pipes = lanes(target)
-    cycles = {
-        pipe: instructions * on_sm * target.warp_size / pipes[pipe] / evenness
-        for pipe, instructions in launch.instructions.items()
-    }
-    cycles["issue"] = issued * on_sm / SCHEDULERS_PER_SM / evenness / constants.issue_efficiency
-    lines = launch.total("wavefronts", "global")
-    others = launch.total("wavefronts") - lines + launch.instructions.get("shuffle", 0) + spills
-    cycles["l1"] = (lines * constants.line_cycles + others) * on_sm
-    l2_reads = launch.l2_bytes
-    if launch.multiplying:
-        l2_reads = max(l2_reads / constants.l2_sharing, launch.dram_bytes)
-    cycles["l2"] = max(
-        launch.l2_bytes * on_sm / _SM_BYTES_PER_CYCLE,
-        l2_reads * on_gpu * target.clock_ghz / target.l2_gb_per_s,
-    )
-    dram_bytes_per_cycle = target.dram_gb_per_s * constants.dram_efficiency / target.clock_ghz
-    cycles["dram"] = launch.dram_bytes * cold * on_gpu / dram_bytes_per_cycle
-    cycles["blocks"] = resident * constants.block_start
-    cycles["latency"] = _lone_warp_cycles(launch, issued, cold, constants)
-    return cycles
+    def __init__(
+        self, launch: LaunchCounts, blocks: int, target: Target, cold: float, constants: Constants
+    ) -> None:
+        self.launch, self.target, self.cold, self.constants = launch, target, cold, constants
+        self.resident = -(-blocks // target.sm_count)
+        self.on_sm, self.on_gpu = (
+            self.resident / launch.blocks,
+            blocks / launch.blocks,
+        )  # shares of the totals
+        self.warps_a_scheduler = -(-self.resident * launch.warps // SCHEDULERS_PER_SM)
+        self.all_warps = launch.blocks * launch.warps
+        spilled = launch.spilled_bytes / REGISTER_BYTES * self.all_warps
+        self.spills = spilled * (2 + constants.spill_accesses * (launch.main_loop_trips - 1))
+        self.l2_bytes = launch.l2_bytes + launch.spilled_bytes * launch.threads * launch.blocks
 
+    def cycles(self) -> tuple[float, dict[str, float]]:
+        """The wave's, and those that each of LIMITERS would need alone."""
+        constants, waits = self.constants, self.launch.waits
+        pipes, l1, shared_out = self.pipes(), self.l1(), self.memory()
+        short, long, round_trip = self.short_waits(), self.long_waits(), self.round_trip()
+        core = self.with_waits(max(pipes.values()), self.warps_a_scheduler, short)
+        busy = _norm((core, l1, waits.prefetched_trips * round_trip), constants.pipe_overlap)
+        # Barriers keep a block's warps in step, so that they all wait at once.
+        apart = self.resident if waits.barriers else max(self.resident, self.warps_a_scheduler)
+        on_sm = self.with_waits(busy, apart, long)
+        memory = max(shared_out["l2"], shared_out["dram"])
+        total = _norm((on_sm, memory, shared_out["blocks"]), constants.memory_overlap)
+        latency = max(short + long, waits.prefetched_trips * round_trip)
+        return total, {**pipes, "l1": l1, **shared_out, "latency": latency}
 
-def _tensor_cycles(
-    launch: LaunchCounts, cycles: Mapping[str, float], resident: int, target: Target, constants: Constants
-) -> dict[str, float]:
-    """The entries that differ on tensor cores: what those sustain, and what a warp waits for."""
-    work, waits, rate = launch.multiplying, launch.waits, constants.tensor_efficiency
-    assert work
-    if WGMMA.is_on(target) and not work.by_warpgroups:
-        rate *= constants.hopper_mma_share
-    products = {pipe: cycles[pipe] / rate for pipe in TENSOR_PIPES if pipe in cycles}
+    def with_waits(self, busy: float, workers: int, waits: float) -> float:
+        """Workers share `busy` evenly. While one of them waits, the others do their part."""
+        own = busy / workers
+        return own + _norm((busy - own, waits), self.constants.wait_overlap)
 
-    # A warp has one tensor core, and does its other work between its products. Other warps fill the gaps.
-    own = sum(products.values()) / -(-resident * work.warps // SCHEDULERS_PER_SM)
-    own += (launch.issued / launch.blocks - work.end_instructions) / work.warps * constants.lone_issue
-    own += waits.barriers * constants.barrier_latency + max(waits.global_trips - 1, 0) * constants.l2_latency
-    fetching = waits.prefetched_trips * constants.loaded_latency + cycles["l2"] / resident / work.tiles_ahead
-    reading = cycles["l1"] - work.fill_wavefronts * resident  # the copy engine's writes slip in between
-    return {**products, "l1": reading, "latency": max(own, fetching)}
+    def pipes(self) -> dict[str, float]:
+        launch, rates = self.launch, lanes(self.target)
+        warps = self.warps_a_scheduler * SCHEDULERS_PER_SM / self.all_warps  # if all had the busiest's load
+        cycles = {
+            pipe: count * warps * self.target.warp_size / rates[pipe]
+            for pipe, count in launch.instructions.items()
+        }
+        issue = (launch.issued + self.spills) * warps / SCHEDULERS_PER_SM
+        return cycles | {"issue": issue / self.constants.issue_efficiency}
 
+    def l1(self) -> float:
+        launch = self.launch
+        lines = launch.total("wavefronts", "global")
+        others = launch.total("wavefronts") - lines + launch.instructions.get("shuffle", 0) + self.spills
+        return (lines * self.constants.line_cycles + others) * self.on_sm
 
-def _join_on_tensor_cores(
-    work: Multiplying, cycles: Mapping[str, float], resident: int, constants: Constants
-) -> float:
-    """Only another block can use the tensor cores while this one starts and ends."""
-    ends = work.end_instructions / SCHEDULERS_PER_SM + work.end_sectors * constants.store_sector_cycles
-    return work.busiest * (
-        _join(cycles, constants.tensor_overlap) + (ends + constants.ends_latency) / resident
-    )
+    def memory(self) -> dict[str, float]:
+        """With the starting of blocks, which is likewise outside the SM."""
+        target, constants = self.target, self.constants
+        l2_rate = target.l2_gb_per_s * constants.l2_efficiency / target.clock_ghz
+        dram_rate = target.dram_gb_per_s * constants.dram_efficiency / target.clock_ghz
+        dram = sum(flow.dram * (constants.dram_write if flow.writes else 1) for flow in self.launch.flows)
+        return {
+            "l2": self.l2_bytes * max(self.on_sm / _SM_BYTES_PER_CYCLE, self.on_gpu / l2_rate),
+            "dram": dram * self.cold * self.on_gpu / dram_rate,
+            "blocks": self.resident * constants.block_start,
+        }
 
+    def round_trip(self) -> float:
+        constants, reads = self.constants, [flow for flow in self.launch.flows if not flow.writes]
+        missed = self.cold * sum(flow.dram for flow in reads) / (sum(flow.l2 for flow in reads) or 1)
+        return constants.l2_latency + (constants.dram_latency - constants.l2_latency) * missed
 
-def _lone_warp_cycles(launch: LaunchCounts, issued: float, cold: float, constants: Constants) -> float:
-    waits, reads = launch.waits, [flow for flow in launch.flows if not flow.writes]
-    missed = cold * sum(flow.dram for flow in reads) / (sum(flow.l2 for flow in reads) or 1)
-    round_trip = constants.l2_latency + (constants.dram_latency - constants.l2_latency) * missed
-    own = issued / (launch.blocks * launch.warps) * constants.lone_issue
-    work = max(own, waits.chained * _ARITHMETIC_LATENCY)
-    work += waits.shared_trips * constants.shared_latency + waits.barriers * constants.barrier_latency
-    return max(work, waits.prefetched_trips * round_trip) + waits.global_trips * round_trip
+    def short_waits(self) -> float:
+        """Of one warp: for its own results, and for shared memory."""
+        constants, waits = self.constants, self.launch.waits
+        issued = (self.launch.issued + self.spills) / self.all_warps
+        alone = max(issued * constants.lone_issue, waits.chained * _ARITHMETIC_LATENCY)
+        return max(alone - issued, 0) + waits.shared_trips * constants.shared_latency
 
-
-def _join(cycles: Mapping[str, float], overlap: float) -> float:
-    """The pipes are fed by the schedulers, so they and the issue count as one resource; so do L2 and DRAM."""
-    apart = ("l1", "l2", "dram", "latency", "blocks")
-    core = max(needed for resource, needed in cycles.items() if resource not in apart)
-    memory = max(cycles["l2"], cycles["dram"])
-    return _norm((core, cycles["l1"], memory, cycles["latency"], cycles["blocks"]), overlap)
+    def long_waits(self) -> float:
+        """Of one block: for global memory, at barriers, and to start."""
+        constants, launch = self.constants, self.launch
+        awaited = sum(flow.l2 for flow in launch.flows if flow.writes or not launch.waits.prefetched_trips)
+        memory = launch.waits.global_trips * self.round_trip() + awaited / launch.blocks / _SM_BYTES_PER_CYCLE
+        return memory + launch.waits.barriers * constants.barrier_latency + constants.block_latency
 
 
 def _norm(values: Iterable[float], exponent: float) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from nautilus.analysis.accesses import AccessCount, accesses_at, count_access
 from nautilus.analysis.arithmetic import TENSOR_PIPES, count_instructions
@@ -47,7 +48,7 @@ class LaunchCounts:
         chosen = (x for x in self.accesses if scope in (None, x.scope) and writes in (None, x.writes))
         return float(sum(getattr(count, quantity) for count in chosen))
 
-    @property
+    @cached_property
     def issued(self) -> float:
         """All instructions. An asynchronous copy is one, though it makes two accesses."""
         others = sum(count for pipe, count in self.instructions.items() if pipe not in TENSOR_PIPES)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from nautilus.analysis.accesses import Access
-from nautilus.analysis.sites import Site
-from nautilus.ir.thread import Buffer, Launch, Roles
+from nautilus.analysis.sites import Loop, Site
+from nautilus.ir import expr
+from nautilus.ir.thread import Buffer, Copy, Declare, Launch, Roles, Store, expressions_of
 from nautilus.target import Target
 from nautilus.target.model import REGISTER_GRANULE, SCHEDULERS_PER_SM
 
@@ -31,8 +33,9 @@ def guess_registers(
 ) -> tuple[int, int]:
     """Registers a thread, and the bytes that do not fit in them."""
     in_memory = arrays_in_memory(accesses)
+    lives = {buffer: life for buffer, life in _lives(sites).items() if buffer not in in_memory}
     arrays = max(
-        (sum(_registers(buffer) for buffer in site.live if buffer not in in_memory) for site in sites),
+        (sum(_registers(x) for x, life in lives.items() if start.start in life) for start in lives.values()),
         default=0,
     )
     pointers = {(access.buffer, access.writes) for access in accesses if access.buffer.scope != "local"}
@@ -46,6 +49,27 @@ def guess_registers(
     if traded := max((role.registers or 0 for role in roles), default=0):
         return allowed, max(needed - traded, 0) * REGISTER_BYTES
     return min(round(needed * _SLACK + in_flight), allowed), max(needed - allowed, 0) * REGISTER_BYTES
+
+
+def _lives(sites: Sequence[Site]) -> dict[Buffer, range]:
+    """The sites over which each local buffer holds values. Its last reader may reuse its registers."""
+    spans: dict[Loop, list[int]] = defaultdict(list)
+    for position, site in enumerate(sites):
+        for loop in site.rolled:
+            spans[loop].append(position)
+    declared: dict[object, tuple[Buffer, int]] = {}  # with how many loops stand around the declaration
+    uses: dict[Buffer, list[int]] = defaultdict(list)
+    for position, site in enumerate(sites):
+        step = site.statement
+        if isinstance(step, Declare):
+            declared[step.buffer] = step.buffer, len(site.loops)
+        named = [load.source for load in expr.loads(*expressions_of(step))]
+        named += [step.buffer] if isinstance(step, Store) else []
+        named += [step.target, step.source] if isinstance(step, Copy) else []
+        for buffer, depth in (declared[each] for each in named if each in declared):
+            carried = site.rolled[depth:]  # a value may pass from one iteration of these to the next
+            uses[buffer] += [spans[carried[0]][0], spans[carried[0]][-1] + 1] if carried else [position]
+    return {buffer: range(min(at), max(*at, min(at) + 1)) for buffer, at in uses.items()}
 
 
 def _registers(buffer: Buffer) -> int:

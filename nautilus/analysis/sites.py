@@ -16,7 +16,6 @@ from nautilus.ir.node import Expr
 from nautilus.ir.thread import (
     Barrier,
     Block,
-    Buffer,
     Comment,
     Declare,
     For,
@@ -52,7 +51,6 @@ class Site:
     guards: tuple[Expr, ...] = ()
     phase: int = 0  # how many barriers stand before it in the text
     purpose: str = ""  # the last comment
-    live: tuple[Buffer, ...] = ()  # the local buffers in scope
 
     @property
     def trips(self) -> int:
@@ -91,8 +89,6 @@ class _Flattener:
                 case Comment(text):
                     self.purpose = text
                     continue
-                case Declare(buffer):
-                    around = replace(around, live=(*around.live, buffer))
                 case Let(Var() as name, Index() as value):
                     self.places[name] = value
                     continue
@@ -120,7 +116,7 @@ class _Flattener:
                     first += role.threads
 
     def site(self, statement: Statement, around: Site) -> Site:
-        return Site(statement, around.loops, around.guards, self.phase, self.purpose, around.live)
+        return Site(statement, around.loops, around.guards, self.phase, self.purpose)
 
     def enter(self, loop: For, around: Site) -> Site:
         """The surroundings of the loop's body. Bounds that vary become a condition on a fixed count."""

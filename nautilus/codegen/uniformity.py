@@ -48,7 +48,7 @@ def with_elections(launch: Launch) -> Launch:
 
 
 def _by_one_lane(block: Block) -> Block:
-    """All lanes still wait together: after one has spun alone, the compiler takes the warp as split for good."""
+    """All lanes still wait together: once one has spun alone, the compiler takes the warp to be split."""
     changed: list[Statement] = []
     for by_all, run in itertools.groupby(block, _is_for_all_lanes):
         steps = tuple(run)
