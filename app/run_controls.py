@@ -80,10 +80,12 @@ def run_heading(history: History) -> None:
             run.problem.title,
             histories.sizes_of(run.problem),
             f"{STRATEGY_NAMES[run.plan.strategy]} search",
+            "" if run.status == "failed" else run.message,
         ]
+        details = html.escape(" · ".join(filter(None, about)))
         st.html(
             f'<div class="nt-run"><h2>{history.title}</h2>{"" if history.recorded else status_badge(run)}'
-            f"<span>{html.escape(' · '.join(filter(None, about)))}</span></div>"
+            f'<span title="{details}">{details}</span></div>'
         )
         if run.problem.key != histories.problem_of(state.design()).key:
             st.button(
@@ -134,6 +136,8 @@ def reporting(action: Callable[..., None]) -> Callable[..., None]:
 
 def _how_trials_are_timed() -> str:
     target = state.design().target
+    if target.platform != "cuda":
+        return f"Nautilus does not tune for the {target.title}. The Code page exports its schedule as it is."
     if cluster := _cluster():
         return _how_the_cluster_times(cluster, target.name)
     if gpu := tuning.LocalSite().gpu(target):

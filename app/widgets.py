@@ -48,7 +48,9 @@ def _chips() -> str:
     work = design.work
     sizes = ", ".join(f"{name}={value}" for name, value in design.program.sizes.items())
     kind = "automatic schedule" if work.schedule is None else "edited schedule"
-    parts = (work.title, sizes, design.target.title, kind if design.schedule.trace else "plain loop nest")
+    caveat = "not run on AMD hardware" if design.target.platform == "hip" else ""
+    kind = kind if design.schedule.trace else "plain loop nest"
+    parts = (work.title, sizes, design.target.title, caveat, kind)
     return "".join(f'<span title="{part}">{part}</span>' for part in map(html.escape, parts) if part)
 
 

@@ -96,6 +96,8 @@ class Subject:
         from nautilus.auto import default_schedule
         from nautilus.tuning import best_stored
 
+        if self.target.platform == "hip":
+            complain("note: The HIP that Nautilus prints has not been run on AMD hardware.")
         if path is not None:
             return Chosen(self.read_schedule(path), "hand-written", f"the schedule in {path}")
         try:
@@ -115,7 +117,8 @@ class Subject:
             strict=options.strict,
             disable=options.disable,
         )
-        return Chosen(schedule, "default", "the default schedule (`nautilusc tune` may find a better one)")
+        advice = " (`nautilusc tune` may find a better one)" if self.target.platform == "cuda" else ""
+        return Chosen(schedule, "default", f"the default schedule{advice}")
 
 
 def load_subject(
@@ -134,10 +137,12 @@ def load_subject(
     program = read_program(file, dict(map(_size, _listed(sizes))))
     options = Options(tf32, strict, tuple(_listed(disable)))
     if cluster is None:
-        return Subject(file, program, by_name(target), options)
-    from nautilus.tuning import cluster_target
+        gpu = by_name(target)
+    else:
+        from nautilus.tuning import cluster_target
 
-    return Subject(file, program, cluster_target(cluster, target), options)
+        gpu = cluster_target(cluster, target)
+    return Subject(file, program, gpu, options)
 
 
 def _listed(values: list[str] | None) -> list[str]:

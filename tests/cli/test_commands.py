@@ -60,7 +60,9 @@ def test_show_prints_each_part_and_each_level(nautilusc):
     shown = nautilusc("show", "product.nt", "--schedule", "steps.py", "--json").json
     assert (shown["schedule"], shown["flops"]) == ("hand-written", 2 * 32 * 32 * 16)
     assert (shown["launches"][0]["grid"], shown["launches"][0]["threads"]) == ([32, 1, 1], 32)
-    assert "(estimated)" in nautilusc("show", "product.nt", "--target", "mi300x").out
+    amd = nautilusc("show", "product.nt", "--target", "mi300x")
+    assert "(estimated)" in amd.out and "nautilusc tune" not in amd.out
+    assert "not been run on AMD hardware" in amd.errors
     assert "__global__" in nautilusc("show", "product.nt", "--cuda").out
     assert ".entry product_kernel" in nautilusc("show", "product.nt", "--level", "ptx").out
     assert nautilusc("show", "product.nt", "--level", "Tile IR", "--json").json["text"]
