@@ -11,14 +11,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from nautilus.analysis.arithmetic import TENSOR_PIPES, lanes
+from nautilus.analysis.arithmetic import lanes
 from nautilus.analysis.counts import Counts, LaunchCounts, TrueUse, count
-from nautilus.analysis.multiplying import Multiplying
 from nautilus.analysis.registers import REGISTER_BYTES
 from nautilus.analysis.reuse import overflow, usable_l2
+from nautilus.analysis.tensor_cost import SM_BYTES_PER_CYCLE, on_tensor_cores
 from nautilus.ir.thread import Module
 from nautilus.target import Target
-from nautilus.target.matrix_units import WGMMA
 from nautilus.target.model import SCHEDULERS_PER_SM
 
 LIMITERS = {
@@ -38,7 +37,6 @@ LIMITERS = {
     "blocks": "the rate at which blocks start",
     "launch": "the cost of a launch",
 }
-_SM_BYTES_PER_CYCLE = 64  # between one SM and L2
 _ARITHMETIC_LATENCY = 4
 
 
@@ -135,6 +133,8 @@ def _time_launch(launch: LaunchCounts, target: Target, cold: float, constants: C
         if waves and blocks:
             wave = _Wave(launch, blocks, target, cold, constants)
             total, parts = wave.cycles()
+            if launch.multiplying:
+                total, parts = on_tensor_cores(launch, blocks, parts, target)
             time_us += waves * total / cycles_per_us
             for resource, needed in parts.items():
                 bounds[resource] += waves * needed / cycles_per_us
@@ -205,7 +205,7 @@ class _Wave:
         dram_rate = target.dram_gb_per_s * constants.dram_efficiency / target.clock_ghz
         dram = sum(flow.dram * (constants.dram_write if flow.writes else 1) for flow in self.launch.flows)
         return {
-            "l2": self.l2_bytes * max(self.on_sm / _SM_BYTES_PER_CYCLE, self.on_gpu / l2_rate),
+            "l2": self.l2_bytes * max(self.on_sm / SM_BYTES_PER_CYCLE, self.on_gpu / l2_rate),
             "dram": dram * self.cold * self.on_gpu / dram_rate,
             "blocks": self.resident * constants.block_start,
         }
@@ -226,7 +226,7 @@ class _Wave:
         """Of one block: for global memory, at barriers, and to start."""
         constants, launch = self.constants, self.launch
         awaited = sum(flow.l2 for flow in launch.flows if flow.writes or not launch.waits.prefetched_trips)
-        memory = launch.waits.global_trips * self.round_trip() + awaited / launch.blocks / _SM_BYTES_PER_CYCLE
+        memory = launch.waits.global_trips * self.round_trip() + awaited / launch.blocks / SM_BYTES_PER_CYCLE
         return memory + launch.waits.barriers * constants.barrier_latency + constants.block_latency
 
 

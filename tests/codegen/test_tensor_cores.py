@@ -1,0 +1,131 @@
+"""Kernels for tensor cores and the copy engine: their text, their machine code and their exported file."""
+
+import re
+import subprocess
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from nautilus import codegen, runtime, target
+from nautilus.codegen.leeway import Leeway
+from nautilus.codegen.syntax import WIDTH
+from nautilus.errors import LimitError
+from nautilus.ir.expr import Reduce, walk
+from tests.codegen.shim import compile_for_cpu
+from tests.codegen.test_export import build_by_its_own_line
+from tests.kernels import H100, PRODUCT, TILED_PRODUCT, built
+from tests.tensor_cores import BY_WARPS, CASES, LARGE_TILE, kernel_for, with_knobs
+
+needs_nvrtc = pytest.mark.skipif(not runtime.has_compiler(), reason="needs NVRTC")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("case", CASES)
+def test_it_compiles_with_no_warning_and_no_stack(case):
+    kernel = kernel_for(case)
+    assert not re.search(r"warning|Performance Loss|C75\d\d", kernel.compiled.log)
+    assert not any(use.stack_bytes for use in kernel.compiled.resources.values())
+    assert max(map(len, kernel.source.splitlines())) <= WIDTH + 2
+
+
+@needs_nvrtc
+def test_mma_compiles_for_ampere_with_no_helper_of_hoppers():
+    knobs = {name: value for name, value in BY_WARPS.items() if name not in ("instruction", "load")}
+    kernel = with_knobs("gemm_bf16", CASES["mma"][1], knobs, target.cuda("a100"))
+    assert "mma.sync.aligned.m16n8k16" in kernel.compiled.ptx
+    assert not re.search("wgmma|TensorMap|elect", kernel.source)
+
+
+@needs_nvrtc
+def test_roles_trade_exactly_the_registers_that_the_block_starts_with():
+    kernel = kernel_for("producer")
+    grown, shrunk = (int(re.search(rf"{x}_registers<(\d+)>", kernel.source)[1]) for x in ("grow", "shrink"))
+    assert 256 * grown + 128 * shrunk == 384 * kernel.launches[0].registers
+    assert "sync_role<1, 256>()" in kernel.source
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("case", ["producer", "mma", "attention"])
+def test_fragments_stay_packed_and_descriptors_uniform(case):
+    sass = kernel_for(case).compiled.sass()
+    if sass is None:
+        pytest.skip("needs nvdisasm")
+    opcodes = Counter(re.findall(r"\*/\s+(?:@!?U?P\d )?(\w+)", sass))
+    assert opcodes["F2FP"] == 64
+    assert opcodes["PRMT"] <= 2  # index arithmetic may have some
+    assert opcodes["R2UR"] <= 2
+    assert "BRA.U.ANY" not in sass  # a loop over the lanes, around a bulk copy
+
+
+@needs_nvrtc
+def test_a_wgmma_fits_the_registers_that_a_thread_starts_with():
+    narrow = {"block_m": 64, "block_n": 128, "block_k": 32, "warps_m": 4, "blocks_per_sm": 3}
+    (launch,) = with_knobs("gemm_bf16", CASES["producer"][1], LARGE_TILE | narrow).launches
+    assert (launch.block[0], launch.spilled_bytes) == (160, 0)
+
+
+def test_too_many_blocks_for_a_wgmma_are_refused():
+    kernel = kernel_for("producer")
+    text = "A: bfloat16[384, 512]\nB: bfloat16[512, 512]\nC: bfloat16[384, 512]\nC[i, j] += A[i, k] * B[k, j]"
+    with pytest.raises(LimitError, match="needs 154 registers"):
+        built(text, f'{kernel._steps}\ns["C"].min_blocks(2)')
+
+
+def test_only_a_large_tile_asks_for_all_the_registers():
+    assert "__launch_bounds__(64)" in built(PRODUCT, TILED_PRODUCT).source
+    assert "__launch_bounds__(128, 1)" in kernel_for("mma").source
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("name", ["warp", "pin", "A_map", "TensorMap", "bulk_load_2d", "elect_one"])
+def test_a_users_name_hides_no_wrapper(name):
+    kernel = kernel_for("producer")
+    module, renamed = kernel.lowered.module, kernel.lowered.module.args[1]
+    object.__setattr__(renamed, "name", name)
+    assert runtime.compile_source(codegen.print_module(module, "demo", H100).text, H100).cubin
+
+
+def test_the_exported_file_builds_without_the_drivers_library(tmp_path):
+    path = tmp_path / "demo.cu"
+    assert build_by_its_own_line(kernel_for("padded"), path).exists()
+    assert "-lcuda" not in path.read_text()
+
+
+def leeways(kernel):
+    sums = (x for tensor in kernel.program.tensors if tensor.body for x in walk(tensor.body))
+    leeway = Leeway(kernel.lowered.module)
+    return [leeway.roundoffs(x) for x in sums if isinstance(x, Reduce) and x.kind == "sum"]
+
+
+def test_the_self_tests_leeway_follows_what_the_kernel_does():
+    assert leeways(built(PRODUCT, TILED_PRODUCT)) == [0]
+    assert leeways(kernel_for("producer")) == [187]
+    assert leeways(kernel_for("tf32")) == [187 + 2**15]
+    scores, _, weighted = leeways(kernel_for("attention"))
+    assert (scores, weighted) == (59, 187 + 2**16)
+
+
+@pytest.mark.parametrize(("tiles", "verdict"), [(512, "PASSED"), (504, "FAILED")])
+def test_the_widest_leeway_still_catches_a_dropped_tile_of_64(tiles, verdict, monkeypatch, tmp_path):
+    module = replace(
+        kernel_for("tf32").lowered.module, freedoms=("a computed factor is rounded to bfloat16",)
+    )
+    monkeypatch.setattr(codegen.export, "Leeway", lambda _: Leeway(module))
+    text = built(PRODUCT, TILED_PRODUCT, M=32, N=32, K=4096).standalone("demo.cu")
+    assert f"total_of<float>(result, {1382 + 2**15 + 2**16})" in text
+    text = text.replace("k_outer < 512;", f"k_outer < {tiles};")
+    done = subprocess.run(
+        [compile_for_cpu(text, tmp_path, "-DNAUTILUS_SELF_TEST", "-O1")], capture_output=True, text=True
+    )
+    assert done.stdout.splitlines()[-1] == verdict
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_the_self_test_passes_on_hopper(case, tmp_path):
+    if target.cuda().arch != 90:
+        pytest.skip("needs a Hopper GPU")
+    program = build_by_its_own_line(kernel_for(case), tmp_path / "demo.cu")
+    done = subprocess.run([program], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "PASSED"), done.stdout
