@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -78,9 +79,9 @@ def _recording(design: Design) -> recordings.RecordedKernel | None:
 
 def text(lesson: Lesson, desk: Desk) -> None:
     st.html(f'<h2 class="nt-lesson">{html.escape(lesson.title)}</h2>')
-    st.markdown(lesson.explanation)
+    _prose(lesson.explanation)
     with st.container(key="nt-question"):
-        st.markdown(f"**Try it.** {lesson.question}")
+        _prose(f"**Try it.** {lesson.question}")
         with st.container(horizontal=True, gap="xsmall"):
             for experiment in lesson.experiments:
                 st.button(
@@ -93,8 +94,12 @@ def text(lesson: Lesson, desk: Desk) -> None:
         answer = st.expander("The answer", key=f"answer-{lesson.name}", type="compact", on_change="rerun")
         if answer.open:
             with answer:
-                st.markdown(lesson.answer)
+                _prose(lesson.answer)
                 _times(lesson)
+
+
+def _prose(markdown: str) -> None:
+    st.markdown(re.sub(r"\s×\s", "\u00a0×\u00a0", markdown))  # a shape stays on one line
 
 
 def _times(lesson: Lesson) -> None:
@@ -114,9 +119,7 @@ def figures(desk: Desk) -> None:
         return
     kernel = _recording(design)
     if time_us is None:
-        timing = Gauge(
-            "Time", "None", 0, "it gave wrong results" if kernel else "a race has no time", "fault"
-        )
+        timing = Gauge("Time", "–", 0, "it gave wrong results" if kernel else "a race has no time", "fault")
     else:
         share = analysis.workload(design.program).floor_us(design.target) / time_us
         detail = f"recorded on {kernel.gpu}" if kernel else "[[estimated]]; this code has no recording"

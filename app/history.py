@@ -94,7 +94,7 @@ class History:
         """Without a long live run's last few trials, so that its plots need not be drawn at every poll."""
         count = len(self.trials)
         if self.run.active:
-            count = max(count - count % 2 ** max(count.bit_length() - 7, 0), self.run.best_trial or 0)
+            count = max(count - count % 2 ** max(count.bit_length() - 6, 0), self.run.best_trial or 0)
         columns = Columns(*(column[:count] for column in vars(self.columns).values()))
         return replace(self, trials=self.trials[:count], columns=columns)
 

@@ -19,8 +19,8 @@ Trace = dict[str, Any]
 Rows = NDArray[np.intp]
 
 STRATEGY_NAMES = {"bayesian": "Bayesian", "annealing": "Annealing", "random": "Random"}
-_MOST_POINTS = 600  # beyond this, points that would be drawn over one another are drawn once
-_CELLS = 32
+_MOST_POINTS = 400  # beyond this, points that would be drawn over one another are drawn once
+_CELLS = 16
 _DASHES = ("dash", "dot", "dashdot")
 
 
@@ -33,10 +33,13 @@ class _Resource:
 
 
 def progress(history: History, rivals: Sequence[History]) -> Figure:
-    numbers, speeds, unit = history.columns.number, history.speeds, history.speed.unit
+    numbers, speeds = history.columns.number, history.speeds
     worked, failed = np.flatnonzero(np.isfinite(speeds)), np.flatnonzero(np.isnan(speeds))
+    # A good search's trials lie close together, so the axis starts just below the slowest.
+    library = [history.speed.work / history.library_us] if history.library_us else []
+    floor = 0.92 * min([*speeds[worked], *library], default=0)
     if history.run.active:  # so that a browser keeps up
-        along = 3 * numbers / max(history.run.plan.trials, len(numbers))
+        along = 6 * numbers / max(history.run.plan.trials, len(numbers))
         worked = _visible(along, speeds / (np.nan_to_num(speeds).max(initial=0) or 1))
         failed = _visible(along, np.where(np.isnan(speeds), 0, np.nan))
     traces = [
@@ -53,7 +56,7 @@ def progress(history: History, rivals: Sequence[History]) -> Figure:
         traces.append(
             {
                 "x": numbers[failed],
-                "y": np.zeros(failed.size),
+                "y": np.full(failed.size, floor),
                 "mode": "markers",
                 "marker": {"symbol": "x-thin", "size": 7, "line": {"color": theme.FAULT, "width": 1.5}},
                 "customdata": [[int(row) + 1, history.trials[row].status] for row in failed],
@@ -64,12 +67,12 @@ def progress(history: History, rivals: Sequence[History]) -> Figure:
         )
     planned = history.run.plan.trials if history.run.active and not history.run.plan.time_limit else 0
     last = max(planned, *(len(each.trials) for each in (history, *rivals)), 4)
-    if library_us := history.library_us:
-        level = history.speed.work / library_us
-        traces.append(_guide([0, last + 1], [level, level], theme.MUTED, "solid") | {"name": "cuBLAS"})
-        traces[-1] |= {"mode": "lines+text", "text": [f"  cuBLAS, {words.number(level)} {unit}", ""]}
-        traces[-1] |= {"textposition": "top right", "showlegend": False, "cliponaxis": False}
-    return _figure(traces, _axis("Trial", range=[0, last * 1.015 + 0.5]), _speed_axis(history))
+    if library:
+        name = f"cuBLAS, {words.number(library[0])} {history.speed.unit}"
+        traces.append(_guide([0, 2 * last], library * 2, theme.MUTED, "solid") | {"name": name})
+    top = 1.03 * max(np.nanmax(trace["y"], initial=0) for trace in traces)
+    y = _speed_axis(history) | {"range": [floor, top or 1]}
+    return _figure(traces, _axis("Trial", range=[0, last * 1.015 + 0.5]), y)
 
 
 def _resources(history: History) -> list[_Resource]:
@@ -158,14 +161,15 @@ def roofline(history: History, traffic: dict[int, tuple[float, float]]) -> Figur
 def predicted_against_measured(history: History) -> Figure:
     speed = history.speed
     predicted, measured = speed.work / history.columns.predicted_us, history.speeds
-    top = 1.05 * float(np.nanmax([predicted, measured]))
+    ends = [0.95 * float(np.nanmin([predicted, measured])), 1.03 * float(np.nanmax([predicted, measured]))]
+    top = ends[1]
     traces = [
-        _guide([0, top], [0, top], theme.MUTED, "dot") | {"name": "A perfect model"},
+        _guide(ends, ends, theme.MUTED, "dot") | {"name": "A perfect model"},
         _trials(history, predicted, measured, _visible(predicted / top, measured / top), theme.MUTED)
         | {"name": "Trial"},
         _winner(history, predicted, measured),
     ]
-    return _figure(traces, _axis(f"{speed.unit}, estimated", rangemode="tozero"), _speed_axis(history))
+    return _figure(traces, _axis(f"{speed.unit}, estimated"), _speed_axis(history))
 
 
 def belief(
@@ -196,7 +200,7 @@ def _trials(history: History, x: Floats, y: Floats, rows: Rows, colour: str) -> 
         "x": x[rows],
         "y": y[rows],
         "mode": "markers",
-        "marker": {"color": colour, "size": 7 if len(rows) < _MOST_POINTS else 4, "opacity": 0.6},
+        "marker": {"color": colour, "size": 7 if len(history.trials) < _MOST_POINTS else 5, "opacity": 0.6},
         "customdata": np.column_stack([columns.number[rows], columns.time_us[rows]]),
         "hovertemplate": _hover(f"%{{customdata[1]:,.4~r}} µs, {history.kind}"),
     }
@@ -229,7 +233,7 @@ def _visible(x: Floats, y: Floats) -> Rows:
     rows = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
     if len(rows) <= _MOST_POINTS:
         return rows
-    cells = np.round(x[rows] * _CELLS) * 4 * _CELLS + np.round(y[rows] * _CELLS)
+    cells = np.round(x[rows] * _CELLS) * 2 * _CELLS + np.round(y[rows] * _CELLS)
     return rows[np.unique(cells, return_index=True)[1]]
 
 
@@ -256,12 +260,12 @@ def _axis(title: str, **options: Any) -> dict[str, Any]:
 
 
 def _log_axis(title: str) -> dict[str, Any]:
-    ticks = [digit * 10.0**power for power in range(-4, 7) for digit in (1, 3)]
+    ticks = [digit * 10.0**power for power in range(-4, 7) for digit in (1, 2, 5)]
     return _axis(title, type="log", tickvals=ticks, ticktext=list(map(words.number, ticks)))
 
 
 def _speed_axis(history: History) -> dict[str, Any]:
-    return _axis(f"{history.speed.unit}, {history.kind}", rangemode="tozero")
+    return _axis(f"{history.speed.unit}, {history.kind}")
 
 
 def _figure(traces: list[Trace], x: dict[str, Any], y: dict[str, Any]) -> Figure:

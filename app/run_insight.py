@@ -95,7 +95,7 @@ def winner(history: History) -> None:
             gauges.gauges(
                 gauges.resource_gauges(
                     design.target, use.threads, use.registers, use.shared_bytes, use.spilled_bytes, compiled
-                )
+                )[:3]  # its occupancy is at the top of the page
             )
         settings = "".join(f"{knob} = {value}\n" for knob, value in trial.knobs.items())
         listing.listing(
@@ -211,12 +211,8 @@ def limits(history: History) -> None:
             )
             return
         ranks = _rank_correlation(columns.time_us[both], columns.predicted_us[both])
-        agreement = (
-            f" Rank correlation: {ranks:.2f}, where 1 is the same order." if np.isfinite(ranks) else ""
-        )
-        widgets.section(
-            f"Estimated against {history.kind}", f"How well the cost model foresaw the GPU.{agreement}"
-        )
+        agreement = f"Rank correlation: {ranks:.2f} of 1." if np.isfinite(ranks) else ""
+        widgets.section(f"Estimated against {history.kind}", agreement)
         trial_chart(history, run_figures.predicted_against_measured(history), "model", 400)
 
 

@@ -16,37 +16,47 @@ from app.history import History
 from app.run_insight import trial_chart
 
 _REFRESH_SECONDS = 1.5
+_LONG_RUN = 1000  # trials, beyond which it is polled half as often
 
 
 def run_view(name: str) -> None:
-    first = histories.load(name)
-    was_changing = _is_changing(first)
-    live = was_changing and st.session_state.get("live", True)
+    """Only the figures at the top are polled. The plots are drawn again when they would differ."""
+    run_insight.follow_click()
+    history = histories.load(name)
+    drawn: Hashable = None
+    seconds = _REFRESH_SECONDS * (1 + (len(history.trials) > _LONG_RUN))
 
-    @st.fragment(run_every=_REFRESH_SECONDS if live else None)
-    def view() -> None:
-        run_insight.follow_click()
-        history = histories.load(name)
-        if live != (_is_changing(history) and st.session_state.get("live", True)):
-            st.rerun()  # only a run of the whole page starts or ends the refreshing
+    @st.fragment(run_every=seconds if _is_live(history) else None)
+    def status() -> None:
+        latest = histories.load(name)
+        if drawn not in (None, _plot_mark(latest)):
+            st.rerun()
         for notice in state.take_notices():
             widgets.show_error(notice)
-        run_controls.run_heading(history)
-        _summary(history)
-        if history.trials or history.run.refusals:
-            _tabs(history.settled())
-        elif history.run.active:
-            waiting = (
-                "Waiting for its turn" if history.run.status == "queued" else "Building the first candidates"
-            )
-            widgets.empty_state(waiting, "The run goes on by itself. You may reload this page, or leave it.")
+        run_controls.run_heading(latest)
+        _summary(latest)
 
-    view()
+    status()
+    if history.trials or history.run.refusals:
+        _tabs(history.settled())
+    elif history.run.active:
+        waiting = (
+            "Waiting for its turn" if history.run.status == "queued" else "Building the first candidates"
+        )
+        widgets.empty_state(waiting, "The run goes on by itself. You may reload this page, or leave it.")
+    drawn = _plot_mark(history)
 
 
-def _is_changing(history: History) -> bool:
+def _plot_mark(history: History) -> Hashable:
+    """The tab is part of it, since a poll can overtake the run of the page that a click asked for."""
+    tab = st.session_state.get("run-tab")
+    return len(history.settled().trials), history.run.status, _is_live(history), tab
+
+
+def _is_live(history: History) -> bool:
     library = None if history.recorded else histories.library_timing(history.run)
-    return history.run.active or bool(library and not library.done())
+    changing = history.run.active or bool(library and not library.done())
+    return changing and bool(st.session_state.get("live", True))
 
 
 def _summary(history: History) -> None:
@@ -82,8 +92,6 @@ def _summary(history: History) -> None:
             "Every finished trial is kept. Resume goes on from there.",
             "caution",
         )
-    elif run.message:
-        widgets.message("", run.message)
 
 
 def _tabs(history: History) -> None:

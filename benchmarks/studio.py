@@ -1,4 +1,4 @@
-"""Times the studio in Chromium: its first page, and the live page under load.
+"""Times the studio in Chromium: its first page, an edit of a schedule, and the live page under load.
 
     python benchmarks/studio.py
 
@@ -31,6 +31,7 @@ from nautilus.cli.app import server_command
 from tests.app.browsing import Visitor
 from tests.app.conftest import QUIET, is_listening
 from tests.app.made_up import made_up_run
+from tests.kernels import TILED_PRODUCT
 
 TRIALS_A_SECOND = 8
 TABS = {"Failures": ".nt-bars", "Progress": ".st-key-resources .point"}
@@ -81,6 +82,23 @@ def first_page_seconds(browser: Browser, url: str) -> float:
     return seconds
 
 
+def edit_seconds(browser: Browser, url: str, product: str) -> list[float]:
+    """From Ctrl+Enter until the CUDA, which is drawn last, shows a reduction loop of the new length."""
+    visitor, seconds = Visitor(browser, url), []
+    visitor.open("schedule", Work(product, "h100", "gemm", schedule=TILED_PRODUCT))
+    for depth in (4, 12, 16, 20, 24, 28, 32, 40):
+        editor = visitor.editor("Schedule steps")
+        editor.fill(TILED_PRODUCT.replace("factor=8", f"factor={depth}"))
+        began = time.perf_counter()
+        editor.press("Control+Enter")
+        cuda = visitor.listing("CUDA").element_handle()
+        visitor.page.wait_for_function(f"cuda => cuda.textContent.includes('k_inner < {depth};')", arg=cuda)
+        seconds.append(time.perf_counter() - began)
+        visitor.page.wait_for_timeout(700)
+    visitor.page.context.close()
+    return seconds
+
+
 def answer_seconds(visitor: Visitor, clicks: int) -> list[float]:
     answers = []
     for click in range(clicks):
@@ -112,6 +130,10 @@ def main() -> None:
                 f"First page, from a server that has just started: {first_page_seconds(browser, url):.2f} s"
             )
             print(f"First page, for the next visitor: {first_page_seconds(browser, url):.2f} s")
+            edits = edit_seconds(browser, url, text)
+            print(
+                f"A schedule's edit at 4096³: median {statistics.median(edits):.2f} s, slowest {max(edits):.2f} s"
+            )
             visitors: list[Visitor] = []
             with growing(store, run):
                 for count in sorted({1, arguments.browsers}):

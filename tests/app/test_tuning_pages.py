@@ -146,8 +146,7 @@ def test_a_run_is_saved_deleted_and_loaded_and_its_text_stays_text(visit, store,
 
     visitor.settle().press("Open")
     expect(page.locator(".nt-facts")).to_contain_text(f"recorded on {GPU}")
-    expect(page.locator(".nt-run")).to_contain_text(MARKUP)
-    expect(page.get_by_role("status")).to_have_text(MARKUP)
+    expect(page.locator(".nt-run")).to_contain_text(f"Bayesian search · {MARKUP}")
     expect(tab(visitor, "Failures").page.get_by_role("list", name="Reasons")).to_contain_text(MARKUP)
     tab(visitor, "Knobs").choose("Knob", "=1+1")
     expect(page.locator(".st-key-belief .xtitle")).to_have_text(MARKUP)
