@@ -36,7 +36,7 @@ from tests.fuzz import cases, expressions
 
 WORK = 200_000  # operations in a general case
 SAMPLE_WORK = 20_000_000
-KERNEL_SECONDS, BUILD_SECONDS = 20, 90
+KERNEL_SECONDS, BUILD_SECONDS = 30, 90
 NAN_BYTE = 0xFF  # in every float type
 
 
@@ -62,7 +62,7 @@ def prepare(mode: str, target: str, emulating: bool, seed: int) -> Job:
     try:
         case = draw(mode, seed, target)
         job.description = str(case)
-        lowered = lower(case.schedule, case.program.args, case.target)
+        lowered = kernels.verified(lower(case.schedule, case.program.args, case.target))
         job.features = cases.features_of(case, lowered)
         source = codegen.print_module(lowered.module, "kernel", case.target)
         if emulating:

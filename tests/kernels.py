@@ -3,7 +3,7 @@
 import numpy as np
 
 from nautilus import emulate, lang, target
-from nautilus.ir import dtypes, thread_verify
+from nautilus.ir import dtypes, thread_verify, tile_verify
 from nautilus.kernel import build
 from nautilus.lower import lower
 from nautilus.schedule import Schedule
@@ -48,7 +48,13 @@ s["B_local"].compute_at("C_local", "k_inner")
 
 def lowered(text, steps="", gpu=H100, **sizes):
     program = lang.parse(text, **sizes)
-    return lower(Schedule.from_python(program.outputs, steps), program.args, gpu)
+    return verified(lower(Schedule.from_python(program.outputs, steps), program.args, gpu))
+
+
+def verified(result):
+    tile_verify.verify(result.tiles)
+    thread_verify.verify(result.module)
+    return result
 
 
 def built(text, steps="", gpu=H100, **sizes):
@@ -58,8 +64,7 @@ def built(text, steps="", gpu=H100, **sizes):
 
 def run(program, schedule, inputs, gpu=H100):
     """The outputs that the emulator gives, with all its checks."""
-    module = lower(schedule, program.args, gpu).module
-    thread_verify.verify(module)
+    module = verified(lower(schedule, program.args, gpu)).module
     outputs = [np.full(t.shape, emulate.poison(t.dtype), dtypes.to_numpy(t.dtype)) for t in program.outputs]
     emulate.run(module, [*inputs, *outputs])
     return outputs

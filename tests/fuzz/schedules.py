@@ -5,6 +5,7 @@ from nautilus.errors import NautilusError
 from nautilus.lower import lower
 from nautilus.schedule import Schedule
 from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS
+from tests.kernels import verified
 
 _FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 8, 16, 32)
 
@@ -24,7 +25,7 @@ def improvised(program, target, draws, moves, start=()):
         before = schedule.to_json()
         try:
             _Mover(schedule, draws).move()
-            lower(schedule, program.args, target)
+            verified(lower(schedule, program.args, target))
         except NautilusError:
             schedule = Schedule.from_json(program.outputs, before)
         except Exception as error:
@@ -197,9 +198,11 @@ class _Mover:
 
     def join(self):
         """The primitives that bring dependent stages into one loop or launch."""
-        way, source = self.pick(["roll", "roll", "reverse", "cache_common"]), self.operand()
+        way, source = self.pick(["roll", "roll", "reverse", "cache_common", "dependent"]), self.operand()
         if way == "reverse":
             self.call(self.stage, way, self.loop())
+        elif way == "dependent":
+            self.call(self.schedule, "rfactor_dependent", self.stage, self.factor())
         elif way == "cache_common":
             readers = self.schedule.readers(source)
             self.place(self.call(self.schedule, way, source, self.pick(["shared", "local"]), readers))

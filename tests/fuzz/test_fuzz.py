@@ -1,0 +1,86 @@
+"""Random programs under random schedules, in the emulator. `pytest -s` prints how often each feature came up.
+
+NAUTILUS_FUZZ=20 makes it the long mode: twenty times as many cases, and new ones each time.
+"""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, note, settings
+from hypothesis import strategies as st
+
+from nautilus import target
+from nautilus.lower import lower
+from tests.fuzz import cases
+from tests.kernels import assert_right
+from tests.programs import programs
+
+SCALE = int(os.environ.get("NAUTILUS_FUZZ", "1"))
+TARGETS = [target.by_name(name) for name in (*target.CUDA_NAMES, *target.HIP_NAMES)]
+WITH_TENSOR_CORES = [target.cuda(name) for name in ("h100", "h200", "h100", "a100")]
+WORK = 4000
+seeds = st.integers(0, 2**32)
+
+
+def fuzz(examples):
+    return settings(
+        max_examples=examples * SCALE,
+        derandomize=SCALE == 1,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate] if SCALE == 1 else list(Phase),
+    )
+
+
+@pytest.fixture
+def drawn():
+    counts = Counter()
+    yield counts
+    print("\n" + ", ".join(f"{name} {count}" for name, count in counts.most_common()))
+
+
+def check(case, seed, drawn):
+    note(str(case))
+    assert_right(case.program, case.schedule, case.target, seed, case.tf32)
+    lowered = lower(case.schedule, case.program.args, case.target)
+    cases.assert_round_trips(case, lowered.module)
+    drawn.update(cases.features_of(case, lowered))
+
+
+@pytest.mark.parametrize(
+    ("way", "features"),
+    [
+        ("sampled", {"cache_write", "vectorize", "reduction across threads", "empty tensor", "strict"}),
+        ("improvised", {"cache_read", "compute_at", "rfactor", "fuse", "barrier", "ragged edge"}),
+    ],
+)
+def test_any_expression(way, features, drawn):
+    @fuzz(50)
+    @given(programs(max_work=WORK), st.sampled_from(TARGETS), seeds)
+    def run(text, gpu, seed):
+        draws = random.Random(seed)
+        check(cases.schedule_for(text, gpu, way, cases.any_options(draws), draws), seed, drawn)
+
+    run()
+    assert features <= drawn.keys()
+
+
+@pytest.mark.parametrize(
+    ("mode", "examples", "targets", "features"),
+    [
+        ("general", 60, TARGETS, {"pipeline", "cp.async", "64-lane warps", "several launches"}),
+        ("tensor_cores", 24, WITH_TENSOR_CORES, {"mma", "wgmma", "swizzle"}),
+        ("attention", 8, WITH_TENSOR_CORES, {"roll"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_operators_at_awkward_sizes(mode, examples, targets, features, drawn):
+    @fuzz(examples)
+    @given(seeds)
+    def run(seed):
+        check(cases.draw_case(mode, seed, targets, WORK), seed, drawn)
+
+    run()
+    assert features <= drawn.keys()
