@@ -4,6 +4,7 @@ from nautilus.emulate.checking import check
 from nautilus.emulate.expected import Expected, expect
 from nautilus.emulate.faults import KernelFault
 from nautilus.emulate.machine import Coverage, run
+from nautilus.emulate.plan import longest_chain
 from nautilus.emulate.reference import evaluate
 from nautilus.emulate.samples import poison, sample_inputs
 
@@ -14,6 +15,7 @@ __all__ = [
     "check",
     "evaluate",
     "expect",
+    "longest_chain",
     "poison",
     "run",
     "sample_inputs",

@@ -68,7 +68,14 @@ def within_type(value: Value, error: Value, dtype: str) -> Value:
     size = magnitude(value)
     if dtype in dtypes.FLOATS:
         limits = np.finfo(dtype)
-        return np.where(size + error > limits.max, np.inf, error + np.minimum(size, limits.tiny))
+        flushed = error + (
+            limits.tiny if size.min(initial=1) >= limits.tiny else np.minimum(size, limits.tiny)
+        )
+        if (
+            size.max(initial=0) + np.max(error, initial=0) <= limits.max
+        ):  # as good as always, and quick to see
+            return flushed
+        return np.where(size + error > limits.max, np.inf, flushed)
     lowest, highest = dtypes.limits(dtype)
     return np.where(
         (error > 0) & ((value - error <= lowest - 1) | (value + error >= highest + 1)), np.inf, error
@@ -114,7 +121,7 @@ def operator_error(name: str, dtype: str, result: Value, operands: list[Estimate
             error = error + _APPROXIMATE_TANH * magnitude(result)
     else:
         error = _inherited_error(name, result, operands)
-    if not np.isfinite(np.max(sum(errors) + result, initial=0)):
+    if not all(np.isfinite(np.max(each, initial=0)) for each in (*errors, result)):
         error = np.where(np.isinf(sum(errors)), np.inf, np.where(np.isnan(error), 0, error))
     return within_type(result, error, dtype) if rounds or dtype in dtypes.INTEGERS else error
 
@@ -154,10 +161,11 @@ def _inherited_error(name: str, result: Value, operands: list[Estimate]) -> Valu
 
 
 def _float_error(name: str, roundoff: float, result: Value, operands: list[Estimate]) -> Value:
-    (a, a_error), (b, b_error), size = operands[0], operands[-1], magnitude(result)
+    (a, a_error), (b, b_error) = operands[0], operands[-1]
+    if name in ("add", "sub"):  # of the operands, not the result, since a chain of these may be regrouped
+        return a_error + b_error + 2 * roundoff * (magnitude(a) + magnitude(b))
+    size = magnitude(result)
     match name:
-        case "add" | "sub":  # of the operands, not the result, since a chain of these may be regrouped
-            return a_error + b_error + 2 * roundoff * (magnitude(a) + magnitude(b))
         case "mul":
             error = _inherited_error(name, result, operands) + 2 * roundoff * size
             # A term that a mask makes zero may be skipped, even if its other factor is not finite.
@@ -189,5 +197,7 @@ def _spread(name: str, result: Value, operand: Estimate) -> Value:
     """For a monotonic function, which is farthest off at an end of its operand's range."""
     if not np.any(operand.error):
         return 0.0
+    if name in ("exp", "exp2"):  # convex, so the upper end is the farther
+        return distance(OPERATORS[name](operand.value + operand.error), result)
     ends = operand.value - operand.error, operand.value + operand.error
     return np.maximum(*(distance(OPERATORS[name](end), result) for end in ends))

@@ -7,9 +7,10 @@ import numpy as np
 
 from nautilus.emulate.expected import expect
 from nautilus.emulate.machine import Coverage, run
-from nautilus.emulate.plan import plan_launches
+from nautilus.emulate.plan import longest_chain, plan_launches
 from nautilus.emulate.samples import poison, sample_inputs
 from nautilus.emulate.semantics import Value
+from nautilus.emulate.sums import HALVES
 from nautilus.errors import LimitError
 from nautilus.ir.tensor import Program
 from nautilus.ir.thread import Module
@@ -23,7 +24,14 @@ def check(program: Program, module: Module, tf32: bool = False) -> str:
         inputs = sample_inputs(program)
         outputs = [np.full(output.shape, poison(output.dtype)) for output in program.outputs]
         coverage = _run_what_is_quick(module, [*inputs, *outputs])
-        expectations = expect(program, inputs, tf32=tf32, strict=module.strict)
+        expectations = expect(
+            program,
+            inputs,
+            tf32=tf32 or _takes(module, "TF32"),
+            strict=module.strict,
+            longest_chain=longest_chain(module),
+            rounded_to=next((dtype for dtype in HALVES[::-1] if _takes(module, f"rounded to {dtype}")), None),
+        )
     except MemoryError:
         raise LimitError("The tensors do not fit this machine's memory.", "Use smaller sizes.") from None
     filled = [pair for pair in zip(outputs, expectations, strict=True) if pair[0].size]
@@ -39,6 +47,10 @@ def check(program: Program, module: Module, tf32: bool = False) -> str:
             "values were not compared, since these blocks need the results of others (use smaller sizes)"
         )
     return f"No race or stray access in {coverage.blocks_run:,} of {coverage.blocks:,} blocks; {agreement}."
+
+
+def _takes(module: Module, freedom: str) -> bool:
+    return any(taken.endswith(freedom) for taken in module.freedoms)
 
 
 def _run_what_is_quick(module: Module, arrays: list[Value]) -> Coverage:

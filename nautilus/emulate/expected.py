@@ -12,7 +12,7 @@ from nautilus.emulate.demand import Box, cost, grid, shape_of, whole
 from nautilus.emulate.reference import estimate
 from nautilus.emulate.samples import is_poison
 from nautilus.emulate.semantics import Value
-from nautilus.emulate.sums import Freedoms
+from nautilus.emulate.sums import HALVES, Freedoms
 from nautilus.errors import ArgumentError, CheckError
 from nautilus.ir import dtypes
 from nautilus.ir.tensor import Program, Tensor
@@ -68,18 +68,23 @@ def expect(
     tf32: bool = False,
     strict: bool = False,
     longest_chain: float = math.inf,
+    rounded_to: str | None = None,
     seed: int = 0,
 ) -> list[Expected]:
     """One for each output. `tf32` and `strict` say which freedoms the kernel has; `seed` picks the places.
 
     Millions of float32 terms that are added one by one lose most of their digits, which the tolerance allows.
     `longest_chain` narrows it, for kernels known to add no more than so many terms to any one running sum.
+    `rounded_to` widens it, for a schedule that rounds even stored float32 factors to that 16-bit type.
     """
     check_arrays(program.inputs, inputs)
+    if rounded_to not in (None, *HALVES):
+        raise ArgumentError(f"rounded_to must be {' or '.join(HALVES)}, not {rounded_to!r}.")
+    freedoms = Freedoms(tf32, strict, longest_chain, rounded_to)
     random, expectations = np.random.default_rng(seed), []
     for output in program.outputs:
         box = _choose_places(output, random)
-        values, errors = estimate(program, inputs, output, box, Freedoms(tf32, strict, longest_chain))
+        values, errors = estimate(program, inputs, output, box, freedoms)
         places = np.ravel(np.ravel_multi_index(grid(box), output.shape)) if values.size else np.arange(0)
         tolerance = np.broadcast_to(errors, values.shape).ravel()
         expectations.append(

@@ -59,9 +59,9 @@ _REMEDIES: dict[Kind, str] = {
     "condition on which the warp's threads differ.",
     "out of range": "The compiler simplified indices on the strength of that range, so this is a fault in "
     "Nautilus.",
-    "divergent instruction": "A whole warp, or for wgmma four warps from a multiple of four, executes this as "
-    "one, so it may not stand under a condition on which those threads differ.",
-    "misaligned tile": "The GPU would fault, or take the bytes in the wrong order. Start the tile on a boundary.",
+    "divergent instruction": "A whole warp, or for wgmma four warps from a multiple of four, executes this "
+    "as one, so it may not stand under a condition on which those threads differ.",
+    "misaligned tile": "The GPU would fault, or take the bytes in the wrong order.",
     "load not awaited": "The copy engine works in the background. Its data is there only after a wait for "
     "the right phase of the load's signal.",
     "stage in use": "A tile may be refilled only after all its readers have finished, a wgmma by a wgmma "

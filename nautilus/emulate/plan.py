@@ -11,7 +11,8 @@ import numpy as np
 
 from nautilus.emulate.semantics import Value
 from nautilus.errors import ArgumentError, LimitError
-from nautilus.ir.expr import Load, walk
+from nautilus.ir import dtypes
+from nautilus.ir.expr import Load, Op, walk
 from nautilus.ir.index import Index
 from nautilus.ir.instructions import (
     BulkLoad,
@@ -48,6 +49,7 @@ _CALL_COST, _SCALAR_CALL_COST = 2000, 1000
 _LOAD_COSTS = {"local": 1, "global": 6, "shared": 30}  # in operations, checks included
 _STORE_COSTS = {"local": 1, "global": 40, "shared": 60}
 _CHEAP_WORK = WORK_LIMIT // 50
+_PRODUCTS_A_STEP = 16  # that tensor cores add to a sum
 
 _BATCH_THREADS = 1 << 14  # so that a value stays in the processor's cache
 _BATCH_BYTES = 1 << 24  # of shared and local memory
@@ -103,6 +105,22 @@ def plan_launches(module: Module, blocks: Blocks) -> list[Plan]:
             f"Emulate smaller sizes{fewer}.",
         )
     return plans
+
+
+def longest_chain(module: Module) -> int:
+    """No term of any sum goes through more additions than this, which counts all that one thread makes."""
+    return sum(_additions(launch.body) for launch in module.launches)
+
+
+def _additions(block: Block) -> int:
+    total = 0
+    for statement in block:
+        inner = sum(map(_additions, blocks_of(statement)))
+        total += _trips(statement) * inner if isinstance(statement, For) else inner
+        nodes = (node for node in walk(*expressions_of(statement)) if node.dtype in dtypes.FLOATS)
+        total += sum(isinstance(node, Op) and node.name in ("add", "sub") for node in nodes)
+        total += _PRODUCTS_A_STEP * isinstance(statement, WarpMultiply | GroupMultiply)
+    return total
 
 
 def _choose(grid: tuple[int, ...], blocks: Blocks) -> Sequence[int]:

@@ -212,7 +212,10 @@ class _Evaluator:
         name, dtype, term = COMBINERS[reduction.kind], reduction.dtype, _masked_term(reduction)
         total = self.at(identity(name, dtype), places)
         for inner, lengths in self._sweep(reduction, [term], places):
-            values, errors = _rows(self.at(term, inner), lengths, places.rank)
+            terms = self.at(term, inner)
+            values, errors = _rows(terms, lengths, places.rank)
+            if name != "mul" and not np.any(terms.error):  # exact, and so done in one step
+                values = getattr(values, name)(axis=0, keepdims=True)
             while len(values) > 1:  # the front half with the back half; an odd row in the middle goes at once
                 half, odd = divmod(len(values), 2)
                 if odd:

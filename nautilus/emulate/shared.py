@@ -302,5 +302,6 @@ class SharedMemory(Memory):
 
     def _why_unwritten(self, holder: int) -> str:
         if holder == _NOBODY:
-            return "which no thread has written"
+            loads = " and no bulk load has filled yet (is a wait missing?)" if self.ledger.timeline else ""
+            return f"which no thread has written{loads}"
         return f"whose bytes now hold part of {self.batch.launch.shared[holder].name}"

@@ -35,7 +35,6 @@ from nautilus.ir.thread import (
     Wait,
 )
 
-
 Routine = Callable[[Frame, Mask], Iterator[Stall]]
 
 

@@ -13,8 +13,10 @@ from nautilus.ir.expr import Load, Op, Reduce, cast, const, constant_value, op
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 
-_HALVES = ("float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
 _TF32_ERROR = 2.0**-10  # of an operand, whose low bits the hardware cuts off
+_FLOAT16_UNDERFLOW = 2.0**-25  # the error of rounding a number too small for all of its bits
+_MOST_FACTORS = 16
 _WORST_CASE_TERMS = 256
 _FAINT = 8  # roundoffs of the sum
 _DEVIATIONS = 4  # in units that are each at least 1.7 standard deviations
@@ -27,6 +29,28 @@ class Freedoms:
     tf32: bool = False
     strict: bool = False
     longest_chain: float = math.inf  # of additions to one running sum
+    rounded_to: str | None = None  # the 16-bit type to which a schedule rounds factors, even stored ones
+
+
+@dataclass(frozen=True)
+class _MatrixUnits:
+    """What tensor cores may do to the two sides of a product."""
+
+    possible: bool = False
+    narrowed: str | None = None  # the type to which `rounded_sides` of them are rounded
+    rounded_sides: int = 0
+    cut_sides: int = 0  # to TF32
+
+    @classmethod
+    def for_product(cls, parts: list[Expr], freedoms: Freedoms) -> "_MatrixUnits":
+        halves = [half for part in parts if (half := _half_type(part))]
+        is_pair = len(parts) == 2
+        cut_sides = (2 - len(halves) if is_pair else 2) * freedoms.tf32
+        if freedoms.rounded_to and (exact := halves.count(freedoms.rounded_to)) < len(parts):
+            return cls(True, freedoms.rounded_to, 1 if exact else 2, cut_sides)
+        if not halves or (is_pair and all(_half_type(part) or _is_input(part) for part in parts)):
+            return cls(bool(halves) or freedoms.tf32, cut_sides=cut_sides)
+        return cls(True, max(halves, key=ROUNDOFF.__getitem__), 1, cut_sides)
 
 
 def factors(term: Expr) -> list[Expr]:
@@ -92,9 +116,11 @@ class SumError:
         self.chain = min(self.count, freedoms.longest_chain)
         parts = _fused_factors(reduction.term)
         self.factor_count = max(len(parts), 1)
-        self.half = next(filter(None, map(_half_type, parts)), None) if len(parts) > 1 else None
-        computed = len(parts) > 2 or not all(_half_type(part) or _is_input(part) for part in parts)
-        self.narrowed = self.half if computed and self.dtype == "float32" and not freedoms.strict else None
+        self.units = _MatrixUnits()
+        if self.dtype == "float32" and len(parts) > 1 and not freedoms.strict:
+            self.units = _MatrixUnits.for_product(parts, freedoms)
+        self.sides: dict[int, tuple[Value, Value]] = {}  # an operand's peak, and the sum without that operand
+        self.alike_factors = 0.0  # like `repeats`, for the rounded operand that repeats most
         self.inherited: Value = 0.0
         self.magnitudes: Value = 0.0
         self.squares: Value = 0.0
@@ -113,11 +139,27 @@ class SumError:
             self.magnitudes = self.magnitudes + contract(sizes, lengths, rank)
             sizes = [_with_rank(size, len(lengths) + rank) for size in sizes]
             self._count_faint_terms(sizes, lengths)
-            if self.narrowed:
-                self.squares = self.squares + contract([size * size for size in sizes], lengths, rank)
-                sizes = [size.astype(dtypes.to_numpy(self.narrowed)) for size in sizes]
+            if self.units.narrowed:
+                self._note_rounded_operands(sizes, lengths, rank)
             shares = [_repeated_share(size, lengths) for size in sizes]
             self.repeats += math.prod(shares) * math.prod(lengths)
+
+    def _note_rounded_operands(self, sizes: list[Value], lengths: tuple[int, ...], rank: int) -> None:
+        assert self.units.narrowed
+        self.squares = self.squares + contract([size * size for size in sizes], lengths, rank)
+        narrow = dtypes.to_numpy(self.units.narrowed)
+        # A kernel may round a side before it scales it, so take each at the scale of its largest value.
+        peaks = [size.max(axis=tuple(range(len(lengths)))) for size in sizes]
+        rounded = [
+            (size / np.where(peak > 0, peak, 1)).astype(narrow)
+            for size, peak in zip(sizes, peaks, strict=True)
+        ]
+        self.alike_factors += max(_repeated_share(side, lengths) for side in rounded) * math.prod(lengths)
+        if self.units.narrowed == "float16":
+            for at, peak in enumerate(peaks):
+                others = contract([np.ones(()), *sizes[:at], *sizes[at + 1 :]], lengths, rank)
+                highest, total = self.sides.get(at, (0, 0))
+                self.sides[at] = np.maximum(highest, peak), total + others
 
     def _count_faint_terms(self, sizes: list[Value], lengths: tuple[int, ...]) -> None:
         summed = tuple(range(len(lengths)))
@@ -138,15 +180,14 @@ class SumError:
         one_way = alike + self.faint + n * roundoff
         roundings = np.minimum(n, _WORST_CASE_TERMS + _DEVIATIONS * math.sqrt(n) + one_way * n)
         relative = (roundings + 4 * (self.factor_count - 1)) * roundoff
-        if self.dtype == "float32" and self.factor_count > 1 and not self.freedoms.strict:
-            if self.half or self.freedoms.tf32:  # tensor cores do not round as they add, but cut bits off
-                relative += (n / 3 + 16) * roundoff
-            if self.freedoms.tf32 and not self.half:
-                relative += 2 * _TF32_ERROR
+        if self.units.possible:  # tensor cores do not round as they add, but cut bits off
+            relative += (n / 3 + 16) * roundoff + self.units.cut_sides * _TF32_ERROR
         error = self.inherited + relative * self.magnitudes
-        if self.narrowed:
-            likely = _DEVIATIONS * np.sqrt(self.squares) + alike * self.magnitudes
-            error = error + ROUNDOFF[self.narrowed] * np.minimum(self.magnitudes, likely)
+        if self.units.narrowed:
+            bias = math.sqrt(self.alike_factors / max(self.count, 1)) * self.magnitudes
+            likely = np.minimum(self.magnitudes, _DEVIATIONS * np.sqrt(self.squares) + _DEVIATIONS * bias)
+            error = error + self.units.rounded_sides * ROUNDOFF[self.units.narrowed] * likely
+            error = error + _FLOAT16_UNDERFLOW * sum(peak * rest for peak, rest in self.sides.values())
         return within_type(self.magnitudes, np.where(np.isnan(error), np.inf, error), self.dtype)
 
 
@@ -154,7 +195,7 @@ def _fused_factors(term: Expr) -> list[Expr]:
     """The factors that a kernel may see once it has inlined their stages, masks aside."""
     parts: list[Expr] = []
     inlined = [term]
-    while inlined != parts and len(parts) <= 2:  # three show already that one operand is computed
+    while inlined != parts and len(parts) <= _MOST_FACTORS:
         parts = [factor for part in inlined for factor in factors(part) if not _mask_condition(factor)]
         inlined = [_formula(part) or part for part in parts]
     return parts
@@ -172,9 +213,13 @@ def _mask_condition(factor: Expr) -> Expr | None:
 
 
 def _half_type(factor: Expr) -> str | None:
+    """The 16-bit type that is sure to hold it, as it holds relu(A) or a choice between A and B."""
     match factor:
-        case Op("cast", (operand,)) if operand.dtype in _HALVES:
+        case Op("cast", (operand,)) if operand.dtype in HALVES:
             return operand.dtype
+        case Op("where", (_, *choices)) | Op("max" | "min" | "neg" | "abs", (*choices,)):
+            types = {_half_type(choice) for choice in choices if constant_value(choice) != 0}
+            return types.pop() if len(types) == 1 else None
     return None
 
 

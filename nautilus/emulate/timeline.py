@@ -1,10 +1,10 @@
 """What is sure to have happened before what, in a block where things go on in the background.
 
 The emulator finishes a bulk copy or a wgmma the moment that it is issued, and runs roles in one order of the
-many that a GPU may choose. So it asks not what did come first, but what was bound to. Each access is made by an
-agent at a time, and each thread knows, for every agent, the time up to which that agent's accesses are over (a
-vector clock). Threads learn this from waits, and pass it on at barriers and through signals. An access that
-conflicts with one that its thread does not know to be over is a race.
+many that a GPU may choose. So it asks not what did come first, but what was bound to. Each access is made by
+an agent at a time, and each thread knows, for every agent, the time up to which that agent's accesses are
+over (a vector clock). Threads learn this from waits, and pass it on at barriers and through signals. An
+access that conflicts with one that its thread does not know to be over is a race.
 
 The agents are each warp, each warp's wgmmas, each warp's bulk stores, and the bulk loads on each signal.
 """
@@ -115,7 +115,7 @@ class Timeline:
 
     def _check(self, touch: Touch, writing: bool, known: Value) -> None:
         for history, rivals in ((self.reads, _RIVAL_READS), (self.writes, _RIVAL_WRITES))[not writing :]:
-            times = history.take(touch.chunks, axis=0)
+            times: Value = history.take(touch.chunks, axis=0)
             if (unordered := times > known).any():
                 entry, column = divmod(int(unordered.argmax()), times.shape[1])
                 kind, why = rivals[Agent(min(column // self.warps, Agent.LOADS))]

@@ -142,7 +142,7 @@ def _register_operand(operand: Load, translator: Translator) -> _Operand:
 def _chunk_offsets(layout: MatrixLayout, rows: int, size: int) -> Value:
     """The bytes from a descriptor's address to each 16-byte chunk of its matrix, before the swizzle.
 
-    These are the PTX manual's canonical layouts. A line is `swizzle` bytes, and lines come in groups of eight.
+    These are the PTX manual's canonical layouts. A line has `swizzle` bytes, and eight lines make a group.
     """
     lines, line_bytes = (DEPTH_BYTES // size, rows * size) if layout.transposed else (rows, DEPTH_BYTES)
     line, along = np.ogrid[:lines, :line_bytes:CHUNK_BYTES]
@@ -163,7 +163,7 @@ def _shared_operand(operand: Load, layout: MatrixLayout, rows: int, translator: 
             element = shared.element(offset, first)
             deed = (
                 f"points a wgmma at {element}, {past} bytes into a swizzle pattern; its {width} bytes must "
-                f"start at a multiple of {CHUNK_BYTES}, and lie in the pattern's first row of {layout.swizzle}"
+                f"start at a multiple of {CHUNK_BYTES}, and lie in its first row of {layout.swizzle}"
             )
             raise frame.batch.fault("misaligned tile", deed, origin, first, element=element)
         issuers = slice(first, first + WARPGROUP)

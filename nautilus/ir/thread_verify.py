@@ -5,7 +5,7 @@ The printer and the emulator rely on them. A check yields a sentence for each br
 
 from collections.abc import Iterator
 
-from nautilus.ir import dtypes
+from nautilus.ir import dtypes, instruction_verify
 from nautilus.ir.expr import (
     APPROXIMATE,
     ARITHMETIC,
@@ -20,6 +20,7 @@ from nautilus.ir.expr import (
     walk,
 )
 from nautilus.ir.index import Fused, Index, Var
+from nautilus.ir.instructions import BulkLoad, BulkStore, GroupFence, GroupWait
 from nautilus.ir.node import Expr
 from nautilus.ir.thread import (
     Block,
@@ -110,8 +111,8 @@ def _parameters_go_one_way(launch: Launch, module: Module) -> Iterator[str]:
     for statement in statements(launch.body):
         if (target := _target(statement)) is not None and target in launch.reads:
             yield f"{target.name} is written, but is among the reads"
-        if isinstance(statement, Copy) and statement.source in launch.writes:
-            yield f"{statement.source.name} is read, but is among the writes"
+        if (source := _source(statement)) is not None and source in launch.writes:
+            yield f"{source.name} is read, but is among the writes"
     for node in _nodes(launch):
         if isinstance(node, Load) and node.source in launch.writes:
             yield f"{node.source.name} is read, but is among the writes"
@@ -161,7 +162,7 @@ def _counts_are_in_range(launch: Launch, module: Module) -> Iterator[str]:
     for statement in statements(launch.body):
         if isinstance(statement, For) and statement.step < 1:
             yield f"the loop over {statement.var} has step {statement.step}"
-        elif isinstance(statement, Wait) and statement.pending < 0:
+        elif isinstance(statement, Wait | GroupWait) and statement.pending < 0:
             yield f"a wait leaves {statement.pending} groups pending"
 
 
@@ -191,6 +192,7 @@ _CHECKS = (
     _statements_are_typed,
     _counts_are_in_range,
     _copies_are_single_accesses,
+    *instruction_verify.CHECKS,
 )
 
 
@@ -208,6 +210,17 @@ def _target(statement: Statement) -> Buffer | None:
     match statement:
         case Store(buffer) | Copy(buffer):
             return buffer
+        case BulkStore(tensor_map=tensor_map):
+            return tensor_map.buffer
+    return None
+
+
+def _source(statement: Statement) -> Buffer | None:
+    match statement:
+        case Copy(source=buffer):
+            return buffer
+        case BulkLoad(tensor_map=tensor_map):
+            return tensor_map.buffer
     return None
 
 
@@ -226,7 +239,6 @@ def _uses(statement: Statement) -> Iterator[Var | Named | Buffer]:
             yield node
         elif isinstance(node, Load) and isinstance(node.source, Buffer):
             yield node.source
-    if (target := _target(statement)) is not None:
-        yield target
-    if isinstance(statement, Copy):
-        yield statement.source
+    yield from filter(None, (_target(statement), _source(statement)))
+    if isinstance(statement, GroupFence | GroupWait):
+        yield from statement.registers

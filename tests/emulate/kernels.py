@@ -18,6 +18,7 @@ from nautilus.ir.thread import (
     Module,
     Store,
     Wait,
+    blocks_of,
     map_blocks,
 )
 
@@ -108,7 +109,7 @@ def mutants(module, mutations):
     def changed_blocks(block):
         for at, statement in enumerate(block):
             replacements = list(mutations(statement))
-            for inner in (getattr(statement, name, ()) for name in ("body", "otherwise")):
+            for inner in blocks_of(statement):
                 replacements += [
                     (map_blocks(statement, lambda old, inner=inner, new=new: new if old is inner else old),)
                     for new in changed_blocks(inner)

@@ -26,11 +26,11 @@ class Specimen:
     module: Module
     inputs: list
 
-    def blank(self):
+    def blank(self) -> np.ndarray:
         result = self.module.args[-1]
         return np.zeros(result.shape, dtypes.to_numpy(result.dtype))
 
-    def emulated(self):
+    def emulated(self) -> np.ndarray:
         output = self.blank()
         emulate.run(self.module, [*self.inputs, output])
         return output.astype(np.float32)

@@ -120,6 +120,29 @@ def test_a_limit_on_chains_narrows_a_very_long_sum():
         check(program, [x], one_by_one(partial_sums[1:]), longest_chain=4096)
 
 
+def test_tf32_may_cut_the_one_side_that_is_float32():
+    program = parse("A: bf16[16, 256]\nB: f32[256, 16]\nC[i, j] += A[i, k] * B[k, j]")
+    a, b = inputs = emulate.sample_inputs(program)
+    product = as_tensor_cores(a, cut_off(b, 13), 8)
+    check(program, inputs, product, tf32=True)
+    with pytest.raises(CheckError):
+        check(program, inputs, product)
+
+
+def test_weights_that_are_all_alike_may_all_be_rounded_one_way():
+    program = parse("x: f32[4096]\nV: bf16[4096, 8]\nW: f32[4]\ny[i, j] += exp(x[k] * W[i]) * V[k, j]")
+    _, v, w = emulate.sample_inputs(program)
+    x = np.linspace(1, 1.0001, 4096, dtype=f32)
+    weights = np.exp(x * w[:, None]).astype(bfloat16).astype(f32)
+    check(program, [x, v, w], weights @ v.astype(f32))
+
+
+def test_a_rectified_half_is_still_a_half():
+    program = parse("A: f16[16, 8192]\nC[i, j] += max(A[i, k], 0) * max(A[j, k], 0)")
+    (a,) = emulate.sample_inputs(program)
+    check(program, [a], as_tensor_cores(a, a.T, 8))
+
+
 def test_tf32_passes_only_where_asked_for():
     program = parse(PRODUCT.format("float32"), K=4096)
     inputs = emulate.sample_inputs(program)

@@ -1,0 +1,187 @@
+"""Tensor-core kernels of the real lowering, whole and with one safeguard taken out or weakened at a time."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nautilus import emulate
+from nautilus.auto import Options, Space
+from nautilus.errors import CheckError
+from nautilus.ir import dtypes
+from nautilus.ir import instructions as ptx
+from nautilus.ir.thread import Barrier, Commit, Wait
+from nautilus.lang import parse
+from nautilus.lower import lower
+from nautilus.target import cuda
+from tests.emulate.kernels import mutants
+from tests.emulate.test_lowered import lowered
+
+SAMPLE_OPS = Path(__file__).parents[2] / "sample_ops"
+PRODUCT = "A: bf16[120, 216]\nB: bf16[216, 104]\nC: bf16[120, 104]\nC[i, j] += A[i, k] * B[k, j]"
+TILED = """
+s.cache_operands("C", ["i", "k"], "shared", dtype="bfloat16")
+s.cache_operands("C", ["j", "k"], "shared", dtype="bfloat16")
+s.cache_write("C", "local")
+s["C"].split("i", factor=128, names=["i_block", "i_tile"])
+s["C"].split("j", factor=64, names=["j_block", "j_tile"])
+s["C"].reorder("i_block", "j_block", "i_tile", "j_tile")
+s["C"].fuse("i_block", "j_block", name="block")
+s["C"].bind("block", "blockIdx.x")
+s["C_local"].compute_at("C", "block")
+s["C_local"].split("k", factor=32, names=["k_tile", "k_inner"])
+s["C_local"].reorder("k_tile", "k_inner", "i", "j")
+s["A_shared"].compute_at("C_local", "k_tile")
+s["A_shared"].swizzle()
+s["B_shared"].compute_at("C_local", "k_tile")
+s["B_shared"].swizzle()
+"""
+BULK_LOADS = 's["A_shared"].bulk_copy()\ns["B_shared"].bulk_copy()\n'
+DIRECT_STORE = 's["C"].cooperate("i_tile")\n'
+BULK_STORE = """
+s.cache_write("C", "shared")
+s["C_shared"].compute_at("C", "block")
+s["C_shared"].swizzle()
+s["C"].bulk_copy("i_tile")
+s["C"].persist(1)
+"""
+
+
+def multiply(instruction, warps, producer=False):
+    return f"""
+s["C_local"].tensorize("k_inner", "{instruction}", {warps})
+s["C_local"].pipeline("k_tile", 3, producer={producer})
+"""
+
+
+KERNELS = {
+    "wgmma, producer, persistent": TILED + BULK_LOADS + multiply("wgmma", [8, 1], True) + BULK_STORE,
+    "wgmma, bulk loads": TILED + BULK_LOADS + multiply("wgmma", [8, 1]) + DIRECT_STORE,
+    "wgmma, cp.async": TILED + multiply("wgmma", [4, 1]) + DIRECT_STORE,
+    "mma, producer": TILED + BULK_LOADS + multiply("mma", [4, 2], True) + DIRECT_STORE,
+    "mma, cp.async": TILED + multiply("mma", [4, 2]) + DIRECT_STORE,
+}
+
+# For each statement, the objections that its absence may bring.
+SAFEGUARDS = {
+    Barrier: {
+        *("read after write", "write after read", "write after write"),
+        *("signal not ready", "stage in use", "store in flight", "unordered write", "read in flight"),
+        "no proxy fence",
+    },
+    Commit: {"read in flight"},
+    Wait: {"read in flight"},
+    ptx.GroupFence: {"no wgmma fence"},
+    ptx.GroupCommit: {"stage in use", "registers in flight"},
+    ptx.GroupWait: {"stage in use", "registers in flight"},
+    ptx.ProxyFence: {"no proxy fence"},
+    ptx.SignalInit: {"signal not ready"},
+    ptx.SignalExpect: {"wrong count"},
+    ptx.SignalArrive: {"deadlock", "wrong count"},
+    ptx.SignalWait: {"load not awaited", "stage in use", "wrong count", "unwritten", "wrong phase"},
+    ptx.BulkLoad: {"deadlock"},
+    ptx.BulkWait: {"store in flight"},
+}
+
+
+def attention(dtype, instruction="wgmma"):
+    """Its blocks skip different tiles, and its second product takes A from registers."""
+    text = (SAMPLE_OPS / "attention_causal.nt").read_text().replace("bfloat16", dtype)
+    program, target = parse(text, B=1, H=1, T=200, D=32, WINDOW=70), cuda("h100")
+    knobs = {"instruction": instruction, "block_m": 64, "block_j": 32, "warp_rows": 16, "stages": 2}
+    knobs |= {"load": "producer", "store": "tma", "blocks_per_sm": 1}
+    schedule = Space(program.outputs, target, Options()).schedule(knobs)
+    return program, lower(schedule, program.args, target).module
+
+
+@cache
+def prepared(kernel):
+    program, module = attention("bfloat16") if kernel == "attention" else lowered(PRODUCT, KERNELS[kernel])
+    inputs = emulate.sample_inputs(program)
+    return module, inputs, *emulate.expect(program, inputs)
+
+
+def objection(kernel, module):
+    _, inputs, expected = prepared(kernel)
+    output = np.full(expected.shape, emulate.poison(expected.dtype))
+    try:
+        emulate.run(module, [*inputs, output])
+        expected.verify(output.ravel()[expected.places])
+    except CheckError as error:
+        return error.kind if isinstance(error, emulate.KernelFault) else "wrong values"
+    return None
+
+
+def objections(kernel, kind, change):
+    """One for each statement of that kind, in the order of the text."""
+
+    def mutations(statement):
+        return [change(statement)] if isinstance(statement, kind) else []
+
+    return [objection(kernel, mutant) for mutant in mutants(prepared(kernel)[0], mutations)]
+
+
+@pytest.mark.parametrize("kernel", [*KERNELS, "attention"])
+def test_each_fence_wait_arrival_and_barrier_is_missed(kernel):
+    assert objection(kernel, prepared(kernel)[0]) is None
+    harmless = []
+    for kind, fitting in SAFEGUARDS.items():
+        found = objections(kernel, kind, lambda statement: ())
+        assert set(found) <= {None, *fitting}, kind
+        harmless += [(kind, at) for at, complaint in enumerate(found) if complaint is None]
+    # Q is loaded once, so nothing ever uses the signal that would say that its tile is free again.
+    assert harmless == ([(ptx.SignalInit, 1)] if kernel == "attention" else [])
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "fitting"),
+    [
+        (ptx.SignalInit, lambda x: replace(x, arrivals=x.arrivals + 1), {"deadlock"}),
+        (
+            ptx.SignalInit,
+            lambda x: replace(x, arrivals=max(x.arrivals - 1, 1)),
+            {None, "stage in use", "wrong count"},
+        ),
+        (ptx.SignalExpect, lambda x: replace(x, nbytes=x.nbytes + 16), {"deadlock"}),
+        (ptx.SignalExpect, lambda x: replace(x, nbytes=x.nbytes - 16), {"wrong count"}),
+        (ptx.SignalWait, lambda x: replace(x, parity=(x.parity + 1) % 2), {"deadlock", "unwritten"}),
+        (ptx.GroupWait, lambda x: replace(x, pending=x.pending + 1), {"stage in use", "registers in flight"}),
+        (ptx.GroupFence, lambda x: replace(x, registers=()), {"no wgmma fence"}),
+        (
+            ptx.GroupMultiply,
+            lambda x: replace(x, a_layout=replace(x.a_layout, stride_bytes=0)),
+            {"wrong values"},
+        ),
+    ],
+)
+def test_a_wrong_number_is_noticed(kind, change, fitting):
+    found = objections("wgmma, producer, persistent", kind, lambda statement: (change(statement),))
+    assert any(found) and set(found) <= fitting
+
+
+@pytest.mark.parametrize("instruction", ["mma", "wgmma"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("scale", [1 / 64, 1, 6])
+def test_attention_is_within_the_tolerance_from_flat_scores_to_peaked_ones(scale, dtype, instruction):
+    program, module = attention(dtype, instruction)
+    random = np.random.default_rng(0)
+    q, k, v = (random.normal(size=tensor.shape) for tensor in program.inputs)
+    v *= random.random(v.shape) < 0.5  # so that a result may rest on the faintest weights alone
+    inputs = [each.astype(dtypes.to_numpy(dtype)) for each in (q * scale, k, v)]
+    output = np.full(q.shape, emulate.poison(dtype))
+    emulate.run(module, [*inputs, output])
+    (expected,) = emulate.expect(program, inputs)
+    expected.verify(output.ravel()[expected.places])
+
+
+def test_a_schedule_that_rounds_stored_factors_is_checked_as_such():
+    program, module = lowered(PRODUCT.replace("bf16", "f32"), KERNELS["mma, cp.async"])
+    assert "12,480 elements agree" in emulate.check(program, module)
+    with pytest.raises(CheckError, match="should be"):
+        emulate.check(program, replace(module, freedoms=()))
+
+
+def test_the_longest_chain_counts_what_tensor_cores_add():
+    assert emulate.longest_chain(prepared("wgmma, bulk loads")[0]) == 7 * 32
