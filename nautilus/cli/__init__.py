@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
@@ -46,6 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # a terminal may lack µ, or a user's alphabet
+    logging.getLogger("distributed.client").disabled = True  # it prints tracebacks for a lost cluster
     try:
         commands(arguments, prog_name="nautilusc")
     except NautilusError as error:

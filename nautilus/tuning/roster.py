@@ -40,8 +40,11 @@ class Member:
             request = pickle.dumps((method, arguments))
             try:
                 replies = self._client.run(serve, self._visitor, request, workers=[self.address])
-            except (OSError, CancelledError) as error:
-                raise Vacated from error
+            except Exception as error:
+                # A client that has lost its scheduler fails in many ways.
+                if isinstance(error, OSError | CancelledError) or self._client.status != "running":
+                    raise Vacated from error
+                raise
             answer, failure = pickle.loads(replies[self.address])
             if failure is not None:
                 raise failure

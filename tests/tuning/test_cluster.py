@@ -220,6 +220,23 @@ def test_a_full_gpu_is_passed_over_and_a_run_outlives_its_last_worker(
     assert_whole(store, store.run(run.id), 6)
 
 
+def test_a_lost_scheduler_interrupts_the_run(lab, store, product, cues_of, measurements, monkeypatch):
+    lab.add("only", "Model A")
+    cues_of("only").set(measure={"2": "hang"})
+    lab.settle()
+    run = create(store, lab, product(None), 4)
+    monkeypatch.setattr(cluster, "_PATIENCE_SECONDS", 1)
+    with ThreadPoolExecutor() as background:
+        running = background.submit(execute, store, lab, run)
+        try:
+            wait_until(lambda: measurements("only") == 2 and store.run(run.id).trials == 1)
+        finally:
+            lab.scheduler.kill()
+        run = running.result()
+    assert (run.status, run.trials) == ("interrupted", 1)
+    assert "had no worker" in run.message
+
+
 def test_a_caller_that_dies_gives_up_the_gpu(lab, store, product, cues_of, measurements, tmp_path):
     lab.add("only", "Model A")
     cues_of("only").set(measure={"1": "hang"})
