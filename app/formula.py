@@ -92,6 +92,7 @@ def sizes_and_types() -> None:
 
 def target_and_options() -> None:
     work = state.asked()
+    targets = dict.fromkeys([*CUDA_NAMES, *HIP_NAMES, by_name().name])
     freedoms = {"Usual": (False, False), "TF32": (True, False), "Strict": (False, True)}
     numerics = next((name for name, flags in freedoms.items() if flags == (work.tf32, work.strict)), "Usual")
 
@@ -102,10 +103,14 @@ def target_and_options() -> None:
     with st.container(horizontal=True, gap="xsmall"):
         st.selectbox(
             "GPU",
-            dict.fromkeys([*CUDA_NAMES, *HIP_NAMES, by_name().name, work.target]),
+            targets,
             format_func=lambda name: by_name(name).title,
             width=215,
-            **widgets.bound("target", work.target, lambda name: state.change(target=name)),
+            **widgets.bound(
+                "target",
+                work.target if work.target in targets else None,
+                lambda name: state.change(target=name),
+            ),
         )
         st.selectbox(
             "Rounding",

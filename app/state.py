@@ -170,14 +170,15 @@ def _visit() -> Visit:
 
 
 def _arrive() -> Visit:
-    work, notices = _first_work(), []
+    usual, notices = _first_work(), []
+    work = usual
     try:
-        work = links.from_parameters(st.query_params.to_dict(), work)
-        work = replace(work, target=by_name(work.target).name)
-    except NautilusError as error:
-        work = replace(work, target=_first_work().target)
+        work = links.from_parameters(st.query_params.to_dict(), usual)
+        work = replace(work, target=by_name(work.target).name, disable=tuple(work.options.disable))
+    except NautilusError as error:  # a GPU or an option that is unknown here need not cost the formula
+        work = replace(work, target=usual.target, tf32=False, disable=())
         notices.append(error)
-    return Visit(judge(_with_sizes_written(work), _first_work()), notices=notices)
+    return Visit(judge(_with_sizes_written(work), usual), notices=notices)
 
 
 @cache

@@ -66,7 +66,7 @@ def knobs() -> None:
         widgets.empty_state("No knobs", "The automatic [[schedule]] has no choice to make here.")
         return
     chosen = {name: value for name, value in work.knobs if value in space.knobs.get(name, ())}
-    point = default_knobs(space) | chosen
+    point = default_knobs(state.design().work) | chosen
 
     def turn(name: str, value: int | str | bool) -> None:
         state.change(schedule=None, knobs=tuple((point | {name: value}).items()))

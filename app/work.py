@@ -112,7 +112,7 @@ def design_of(work: Work) -> Design:
     try:
         program, target = work.program, by_name(work.target)
         if work.schedule is None:
-            schedule = work.space.schedule(dict(work.knobs) or default_knobs(work.space))
+            schedule = work.space.schedule(dict(work.knobs) or default_knobs(work))
             return Design(work, program, target, schedule, lower(schedule, program.args, target))
         return _by_hand(work, target, work.schedule)
     except NautilusError:
@@ -123,9 +123,14 @@ def design_of(work: Work) -> Design:
         raise NautilusError(cause, "The terminal has the details. Please report them.") from error
 
 
-@lru_cache(maxsize=32)
-def default_knobs(space: Space) -> dict[str, int | str | bool]:
-    return space.default()
+def default_knobs(work: Work) -> dict[str, int | str | bool]:
+    return _default_knobs(lang.to_notation(work.program), by_name(work.target), work.options)
+
+
+@lru_cache(maxsize=128)
+def _default_knobs(notation: str, target: Target, options: Options) -> dict[str, int | str | bool]:
+    """Finding them takes a while, so the key is the formula without its comments and its spacing."""
+    return Space(lang.parse(notation).outputs, target, options).default()
 
 
 def _by_hand(work: Work, target: Target, text: str) -> Design:

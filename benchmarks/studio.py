@@ -131,9 +131,7 @@ def main() -> None:
             )
             print(f"First page, for the next visitor: {first_page_seconds(browser, url):.2f} s")
             edits = edit_seconds(browser, url, text)
-            print(
-                f"A schedule's edit at 4096³: median {statistics.median(edits):.2f} s, slowest {max(edits):.2f} s"
-            )
+            print(f"An edit at 4096³: median {statistics.median(edits):.2f} s, slowest {max(edits):.2f} s")
             visitors: list[Visitor] = []
             with growing(store, run):
                 for count in sorted({1, arguments.browsers}):

@@ -37,7 +37,7 @@ def test_a_sample_through_every_page(visit, name, result, size, dark):
     page.locator(f".st-key-sample-{name} button").filter(visible=True).click()
     expect(visitor.editor("Formula")).to_have_value(SAMPLES[name])
     expect(page.locator(".katex").last).to_contain_text(result)
-    expect(page.locator(".st-key-nt-stages svg")).to_contain_text("launch")
+    expect(page.get_by_test_id("stGraphVizChart")).to_contain_text("launch")
     assert page.locator(".katex-error").count() == 0
     visitor.settle().screenshot(f"{name}-define")
 
@@ -94,6 +94,8 @@ def test_typing_is_never_overwritten_by_an_answer(visit):
         visitor.page.wait_for_timeout(380)  # just long enough for the text to be sent
     expect(visitor.page.locator(".katex").last).to_contain_text("+1")
     expect(visitor.editor("Formula")).to_have_value(f"{PRODUCT}D[i, j] = C[i, j] + 1")
+    visitor.editor("Formula").press("7")  # and away at once
+    expect(visitor.go("Code").listing("Formula")).to_contain_text("+ 17")
 
 
 def test_controls_files_and_einsum_write_the_text(visit):
@@ -195,6 +197,9 @@ def test_a_link_carries_the_work_and_visitors_stay_apart(visit):
     expect(second.go("Code").listing("Loop nest")).to_contain_text("k_inner in range(8)")
     second.page.goto(first.go("See").go("Schedule").page.url)
     expect(second.editor("Schedule steps")).to_have_value(steps)
+    second.open("schedule", replace(TILED, target="gtx480"))
+    expect(second.page.get_by_role("alert")).to_contain_text("no target named")
+    expect(second.editor("Schedule steps")).to_have_value(TILED_PRODUCT)
     second.open("define", formula="eNpzt")
     expect(second.page.get_by_role("alert")).to_contain_text("The link is damaged")
 
