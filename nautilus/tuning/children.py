@@ -14,10 +14,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from nautilus.errors import DeviceError
+
+Answer = TypeVar("Answer")
 
 _STARTING_SECONDS = 120
 
@@ -36,6 +39,21 @@ class Closed(Exception):
 
 class Abandoned(Exception):
     """No worker is left to answer the call, which is no fault of the candidate's."""
+
+
+def in_background(work: Callable[[], Answer]) -> Future[Answer]:
+    """Not on an executor, whose threads can run out, and would keep the process from ending."""
+    future: Future[Answer] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def child_environment() -> dict[str, str]:

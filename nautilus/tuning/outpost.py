@@ -7,21 +7,18 @@ import asyncio
 import hashlib
 import pickle
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from nautilus import runtime
 from nautilus.errors import NautilusError
 from nautilus.target import Target, cuda
-from nautilus.tuning.children import Closed, Crashed, Overran
+from nautilus.tuning.children import Closed, Crashed, Overran, in_background
 from nautilus.tuning.records import Problem
 from nautilus.tuning.site import LocalSite, Site, Workers
 
-Answer = TypeVar("Answer")
 Role = Literal["bench", "urgent workshop", "workshop"]
 
 _LEASE_SECONDS = 60
@@ -132,21 +129,6 @@ async def serve(visitor: str, request: bytes) -> bytes:
 
 def _expire(visitor: str) -> None:
     in_background(_leases.pop(visitor)[0].leave)
-
-
-def in_background(work: Callable[[], Answer]) -> Future[Answer]:
-    """Not on an executor, whose threads can run out, and would keep the process from ending."""
-    future: Future[Answer] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 @cache

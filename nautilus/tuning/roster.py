@@ -15,7 +15,8 @@ from functools import partial
 from typing import Any
 
 from nautilus.errors import ArgumentError, ClusterError
-from nautilus.tuning.outpost import Offer, Vacated, in_background, release, serve
+from nautilus.tuning.children import in_background
+from nautilus.tuning.outpost import Offer, Vacated, release, serve
 
 _CONNECTING_SECONDS = 10
 _BEAT_SECONDS = 0.5

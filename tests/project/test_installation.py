@@ -49,6 +49,9 @@ class Machine:
         assert done.returncode == status and "Traceback" not in done.stderr, done.stdout + done.stderr
         return done.stderr if status else done.stdout
 
+    def install(self, *arguments, cwd=None):
+        self.run("pip", "install", "--no-compile", *arguments, cwd=cwd)  # byte-compiling takes a minute
+
     def nautilusc(self, *arguments):
         return json.loads(self.run("nautilusc", *arguments, "--json"))
 
@@ -114,7 +117,7 @@ def test_a_wheel_with_no_cuda_does_all_but_compile_and_time(machine, port, brows
     sources = machine.run(*listing, "nautilus", "app", "pages", "sample_ops", cwd=ROOT).splitlines()
     assert names == {name if name.startswith("nautilus/") else f"nautilus/_bundle/{name}" for name in sources}
 
-    machine.run("pip", "install", wheel)
+    machine.install(wheel)
     assert not re.search("cuda|cupy|nvidia|dask", machine.run("pip", "list"), re.IGNORECASE)
     assert_commands_work(machine, compiles=False)
     assert "[cuda13]" in machine.run("nautilusc", "show", *SMALL, "--level", "ptx", status=2)
@@ -124,7 +127,7 @@ def test_a_wheel_with_no_cuda_does_all_but_compile_and_time(machine, port, brows
 
 def test_a_git_url_with_cuda_12_compiles(machine, port, browser):  # noqa: F811
     """It installs the last commit."""
-    machine.run("pip", "install", f"nautilus-compiler[cuda12] @ git+{ROOT.as_uri()}")
+    machine.install(f"nautilus-compiler[cuda12] @ git+{ROOT.as_uri()}")
     assert_commands_work(machine, compiles=True)
     assert "release 12." in machine.run("nautilusc", "show", *SMALL, "--level", "ptx")
     assert_studio_works(machine, port, browser)
@@ -137,10 +140,10 @@ def test_the_steps_of_the_dockerfile_give_a_healthy_studio(machine, port, tmp_pa
     for name in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     steps = (ROOT / "Dockerfile").read_text().replace("8501", str(port)).replace("0.0.0.0", "127.0.0.1")
-    (install,) = re.findall(r"^RUN (pip .*)", steps, re.MULTILINE)
+    (arguments,) = re.findall(r"^RUN pip install (.*)", steps, re.MULTILINE)
     health, start = map(json.loads, re.findall(r"CMD (\[.*)", steps))
 
-    machine.run(*install.split(), cwd=source)
+    machine.install(*arguments.split(), cwd=source)
     pins = (ROOT / "constraints.txt").read_text().splitlines()
     assert set(machine.run("pip", "freeze", "--exclude", "nautilus-compiler").splitlines()) <= set(pins)
     assert_commands_work(machine, compiles=True)
