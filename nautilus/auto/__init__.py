@@ -1,6 +1,16 @@
 """The auto-scheduler's space: fusion, rules that look at structure, and their knobs."""
 
+from nautilus.auto.notes import Dependence, dependences, notes
 from nautilus.auto.options import FEATURES, Options
 from nautilus.auto.space import Space, default_schedule, sample_schedules
 
-__all__ = ["FEATURES", "Options", "Space", "default_schedule", "sample_schedules"]
+__all__ = [
+    "FEATURES",
+    "Dependence",
+    "Options",
+    "Space",
+    "default_schedule",
+    "dependences",
+    "notes",
+    "sample_schedules",
+]

@@ -20,6 +20,7 @@ from nautilus.schedule.repairs import Repair, find_repair
 
 WIDEST = 256  # elements of a row that fit in registers beside the scores
 LONGEST_KEPT_ROW = 32_768  # a shorter row is read once and kept, which needs no repair
+_ENOUGH_ROWS, _LITTLE_WORK = 2048, 2**22
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def find_chain(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
         for stage, own in formulas.items()
         if own.combiner and stage.tensor.size and (to_host := _read_by(formula, stage, own)) is not None
     }
-    scores = next((stage for stage, to_host in inner.items() if axis in to_host.values()), None)
+    along = (stage for stage, to_host in inner.items() if axis in to_host.values())
+    scores = max(along, key=lambda stage: stage.tensor.size, default=None)
     rolled = {
         stage: to_host | {formulas[stage].reduce_axes[0]: axis}
         for stage, to_host in inner.items()
@@ -82,6 +84,9 @@ def find_chain(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
     }
     if not scores and axis.extent <= LONGEST_KEPT_ROW and not columns:
         return None
+    work = size(kept) * (size(columns) + (size(formulas[scores].reduce_axes) if scores else 0))
+    if not repairs and size(kept) < _ENOUGH_ROWS * axis.extent and work > _LITTLE_WORK:
+        return None  # its axis could not be split, so a few blocks would do it all
     ordered = tuple(
         Member(stage.name, own, rolled[stage]) for stage, own in formulas.items() if stage in rolled
     )
@@ -122,7 +127,7 @@ def reads(formula: Formula, stage: Stage) -> bool:
 
 def _read_by(reader: Formula, stage: Stage, formula: Formula) -> dict[Var, Var] | None:
     own = [load for load in reader.loads if load.source is stage.tensor]
-    return axis_map(own[0], formula) if len(own) == 1 else None
+    return axis_map(own[0], formula, reader.reduce_axes) if len(own) == 1 else None
 
 
 def obstacle(host: Stage, formulas: Mapping[Stage, Formula]) -> str | None:

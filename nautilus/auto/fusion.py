@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
@@ -15,15 +16,20 @@ from nautilus.auto.rows import RowRule
 from nautilus.auto.rule import Group, Member, Rule
 from nautilus.auto.structure import Contraction, axis_map, contiguous_axis, largest_read, size
 from nautilus.auto.tensor_cores import TensorCoreRule, instructions_for, operand_type
+from nautilus.errors import ScheduleError
 from nautilus.ir import expr
 from nautilus.ir.index import Var
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
-from nautilus.schedule.operands import Product, has_terms
+from nautilus.schedule.inlining import MAX_INLINED_OPERATIONS
+from nautilus.schedule.operands import common_factor
 from nautilus.target import Target
 
 _MOST_REPEATED_NODES = 200  # that inlining may add by writing a formula out more than once
-_MOST_INLINED_NODES = 300  # which also bounds the depth of an expression
+_MOST_REPEATED_READS = 32  # of memory, for one element
+_MOST_INLINED_DEPTH = 100  # the rules add a little, and lowering time grows with it
+_GLANCE = 32  # times fewer elements than there are
+_ENOUGH_THREADS = 16_384  # to keep a GPU busy without sharing reductions out
 _LONGEST_FUSED_ROW = 32_768  # when there are too few rows to fill the GPU
 
 
@@ -33,26 +39,68 @@ def simplify(schedule: Schedule, options: Options) -> None:
         return
     _inline(schedule)
     for stage, formula in schedule.expanded().items():
-        varying, fixed = Product.of(formula.term).split(formula.reduce_axes)
-        if formula.combiner == "add" and varying and fixed and has_terms(formula) is not None:
-            waits = any(schedule.producer(load.source) for load in expr.loads(fixed.value()))
-            if (waits or Contraction.of(formula)) and not options.strict:
+        if (found := common_factor(formula)) and not options.strict:
+            # Worth a stage where it frees a contraction's operands, or a reduction that waits for another.
+            held = found[1].value() if formula.combiner == "add" else found[0]
+            if Contraction.of(formula) or any(schedule.producer(load.source) for load in expr.loads(held)):
                 schedule.factor_out(stage)
     _inline(schedule)
+    if options.allows("reduction_fusion") and not options.strict:
+        _recompute_glances(schedule)
+
+
+def _recompute_glances(schedule: Schedule) -> None:
+    """A contraction should not be stored for the sake of a map that looks at a few of its elements."""
+    formulas = schedule.expanded()
+    for stage, formula in formulas.items():
+        readers = _readers(stage, formulas) if Contraction.of(formula) and _may_join(stage) else []
+        maps = [reader for reader in readers if not formulas[reader].combiner]
+        if len(maps) < len(readers) and all(
+            _GLANCE * reader.tensor.size < stage.tensor.size for reader in maps
+        ):
+            for reader in maps:
+                with contextlib.suppress(ScheduleError):  # it may look in several places
+                    schedule.recompute(stage, reader)
 
 
 def _inline(schedule: Schedule) -> None:
     formulas = schedule.expanded()
     for stage in schedule.stages:
         formula = formulas.get(stage)
-        if not formula or formula.combiner or stage.compared or stage.tensor in schedule.outputs:
+        if not formula or stage.compared or stage.tensor in schedule.outputs:
             continue
-        nodes = sum(isinstance(node, expr.Op | expr.Load) for node in expr.walk(formula.term))
-        reads = [load for other in formulas.values() for load in other.loads if load.source is stage.tensor]
-        cheap = nodes <= _MOST_INLINED_NODES and nodes * (len(reads) - 1) <= _MOST_REPEATED_NODES
-        if cheap and not _is_better_as_epilogue(stage, formulas):
+        if formula.combiner:
+            if not (stage.is_short_reduction and _outgrows_its_readers(stage, formulas)):
+                continue
+            formula = formula.term_by_term()
+        if _is_cheap_to_inline(stage, formula, formulas) and not _is_better_as_epilogue(stage, formulas):
             stage.compute_inline()
             formulas = schedule.expanded()
+
+
+def _is_cheap_to_inline(stage: Stage, formula: Formula, formulas: Mapping[Stage, Formula]) -> bool:
+    nodes = sum(isinstance(node, expr.Op | expr.Load) for node in expr.walk(formula.term))
+    operations, copies = expr.measure(formula.term)[1], 0
+    for reader in _readers(stage, formulas):
+        own = formulas[reader]
+        places = [dict(zip(formula.axes, x.indices, strict=True)) for x in own.loads if x.source is stage.tensor]
+        copies += len(places)
+        if formula.depth + own.depth > _MOST_INLINED_DEPTH:
+            return False
+        if operations * expr.measure(own.term)[1] > MAX_INLINED_OPERATIONS:  # it may stand at every leaf
+            return False
+        if len(places) > 1:
+            reads = {expr.substitute(load, place) for load in formula.loads for place in places}
+            if len(reads) > max(_MOST_REPEATED_READS, len(places)):
+                return False
+    return nodes * (copies - 1) <= _MOST_REPEATED_NODES
+
+
+def _outgrows_its_readers(stage: Stage, formulas: Mapping[Stage, Formula]) -> bool:
+    """As the distances between all pairs of points do, which are better computed where they are used."""
+    largest = max(tensor.size for tensor in stage.schedule.outputs + stage.tensor.operands)
+    readers = _readers(stage, formulas)
+    return stage.tensor.size > _GLANCE * largest and all(formulas[reader].combiner for reader in readers)
 
 
 def _is_better_as_epilogue(stage: Stage, formulas: Mapping[Stage, Formula]) -> bool:
@@ -203,4 +251,5 @@ def _suits_one_thread(member: Member, elements: int) -> bool:
     formula = member.formula
     terms = size(formula.reduce_axes)
     along_memory = contiguous_axis(largest_read(formula.term)) in formula.reduce_axes
-    return size(formula.axes) == elements and terms <= (8 if along_memory else SHORT_REDUCTION)
+    few = along_memory or elements < _ENOUGH_THREADS
+    return size(formula.axes) == elements and terms <= (8 if few else SHORT_REDUCTION)

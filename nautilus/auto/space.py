@@ -39,6 +39,14 @@ class Space:
             if len(choices) > 1
         }
 
+    def begin(self) -> Schedule:
+        """With only the steps that all points share: inlining, and moving factors."""
+        schedule = Schedule(self.outputs)
+        schedule.strict = self.options.strict
+        for step in self._first_steps:
+            schedule.apply(step)
+        return schedule
+
     def schedule(self, point: Knobs) -> Schedule:
         for name, choices in self.knobs.items():
             if point.get(name) not in choices:
@@ -47,10 +55,7 @@ class Space:
         if not self.accepts(point):
             cause = "These knob values do not fit together, or do not fit the GPU."
             raise ScheduleError(cause, "Tiles must hold whole warps, within the registers and shared memory.")
-        schedule = Schedule(self.outputs)
-        schedule.strict = self.options.strict
-        for step in self._first_steps:
-            schedule.apply(step)
+        schedule = self.begin()
         for rule in self.rules:
             rule.apply(schedule, self._own(rule, point))
         return schedule

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from nautilus.ir import dtypes, expr
@@ -73,10 +73,14 @@ def row_is_aligned(read: Load, elements: int) -> bool:
     return isinstance(read.source, Tensor) and read.source.shape[-1] % elements == 0
 
 
-def axis_map(read: Load, formula: Formula) -> dict[Var, Var] | None:
-    """For each axis of the formula, the reader's axis that subscripts it; None unless they pair off."""
+def axis_map(read: Load, formula: Formula, partly: Collection[Var] = ()) -> dict[Var, Var] | None:
+    """For each axis of the formula, the reader's axis that subscripts it; None unless they pair off.
+
+    The reader's axes `partly` may be the shorter of a pair.
+    """
     pairs = {axis: at.atom for axis, at in zip(formula.axes, read.indices, strict=True) if axis.extent != 1}
-    matched = {axis: at for axis, at in pairs.items() if isinstance(at, Var) and at.extent == axis.extent}
+    plain = {axis: at for axis, at in pairs.items() if isinstance(at, Var)}
+    matched = {axis: at for axis, at in plain.items() if at.extent == axis.extent or at in partly}
     return matched if len(set(matched.values())) == len(pairs) else None
 
 

@@ -177,7 +177,9 @@ class TensorCoreRule(ContractionRule):
         ending = {"direct": 0.2, "shared": 0.12, "tma": 0.05}[knobs["store"]] * area + 100 * knobs[
             "store_parts"
         ]
-        ending += 0 if knobs["persistent"] else 2000
+        ending += (
+            0 if knobs["persistent"] and knobs["load"] == "producer" else 2000 + 1000 * knobs["persistent"]
+        )
         cycles = rounds * (depth * step + ending / resident) * (1 + 0.002 * abs(knobs["block_order"] - 8))
         return {
             "threads": self.threads(knobs),

@@ -7,7 +7,7 @@ from nautilus.ir.expr import Op, op
 from nautilus.ir.node import Expr
 
 FREEDOM = "exp, exp2, tanh and division use the hardware's approximations"
-_LOG2_E = expr.const(math.log2(math.e), "float32")
+_LOG2_E = math.log2(math.e)
 
 
 def approximate(value: Expr) -> Expr:
@@ -17,11 +17,11 @@ def approximate(value: Expr) -> Expr:
 def _rule(node: Expr) -> Expr | None:
     match node:
         case Op("exp", (Op("sub", (x, shift)),)) if shift.vars < x.vars:  # one FMA, as the shift is shared
-            return op("fast_exp2", op("sub", op("mul", x, _LOG2_E), op("mul", shift, _LOG2_E)))
+            return op("fast_exp2", op("sub", _scaled(x, _LOG2_E), _scaled(shift, _LOG2_E)))
         case Op("exp", (x,)):
-            return op("fast_exp2", op("mul", x, _LOG2_E))
+            return op("fast_exp2", _scaled(x, _LOG2_E))
         case Op("tanh", (x,)):  # 1 - 2 / (exp(2x) + 1), whose error is absolute
-            one, power = expr.const(1, "float32"), op("fast_exp2", _scaled(x, 2 * math.log2(math.e)))
+            one, power = expr.const(1, "float32"), op("fast_exp2", _scaled(x, 2 * _LOG2_E))
             return op("sub", one, _scaled(op("fast_reciprocal", op("add", power, one)), 2))
         case Op("exp2", (x,)):
             return op("fast_exp2", x)
@@ -34,13 +34,14 @@ def _rule(node: Expr) -> Expr | None:
 
 
 def _scaled(x: Expr, factor: float) -> Expr:
-    """Constant factors in a row become one."""
-    if (
-        isinstance(x, Op)
-        and x.name == "mul"
-        and _is_moderate(both := factor * (expr.constant_value(x.operands[1]) or 0))
-    ):
-        x, factor = x.operands[0], both
+    """Constant factors in a row become one, also across a mask."""
+    match x:
+        case Op("where", (condition, kept, other)) if factor > 0 and expr.constant_value(other) == -math.inf:
+            return op("where", condition, _scaled(kept, factor), other)
+        case Op("mul", operands):
+            for value, constant in operands, operands[::-1]:
+                if _is_moderate(both := factor * (expr.constant_value(constant) or 0)):
+                    return _scaled(value, both)
     return op("mul", x, expr.const(factor, "float32"))
 
 

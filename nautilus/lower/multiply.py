@@ -24,8 +24,8 @@ from nautilus.lower.statements import unrolled
 from nautilus.target.matrix_units import DEPTH_BYTES, WGMMA
 
 
-def emit_multiply(step: Multiply, memory: Memory, thread: ThreadVar, in_flight: int = 0) -> Block:
-    """wgmma runs in the background; this waits until at most `in_flight` such statements still do."""
+def emit_multiply(step: Multiply, memory: Memory, thread: ThreadVar, waits: bool) -> Block:
+    """wgmma runs in the background; unless it `waits`, the caller must."""
     m, n, k = step.layout.places
     _, row_step, column_step, half, element = step.layout.loops
     depth = DEPTH_BYTES // dtypes.size_of(step.a.dtype)
@@ -67,7 +67,7 @@ def emit_multiply(step: Multiply, memory: Memory, thread: ThreadVar, in_flight: 
         GroupFence(held, origin=step.origin),
         *unrolled((k_step, row_step), (group,), step.origin),
         GroupCommit(origin=step.origin),
-        GroupWait(in_flight, () if in_flight else held, origin=step.origin),
+        *([GroupWait(0, held, origin=step.origin)] if waits else []),
     )
 
 

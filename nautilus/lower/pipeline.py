@@ -17,12 +17,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nautilus.ir import expr
+from nautilus.ir import expr, tile
 from nautilus.ir.index import Index, Var, index
 from nautilus.ir.instructions import GroupWait
 from nautilus.ir.thread import Barrier, Block, Comment, Commit, Declare, Wait
-from nautilus.ir.tile import Multiply, Pipeline, Tile
-from nautilus.lower.multiply import emit_multiply
+from nautilus.ir.tile import Allocate, Multiply, Pipeline, Tile
 from nautilus.lower.statements import emit, emit_asynchronous, guarded, unrolled
 
 if TYPE_CHECKING:
@@ -72,27 +71,38 @@ def emit_pipeline(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> B
 def _work(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> tuple[Block, Block]:
     """An iteration's work, and what is left to do after the last.
 
-    If the work is only a wgmma, each is left running while the next is issued, and its stage is freed late.
+    Work that begins and ends with a wgmma, perhaps the same, keeps the tensor cores busy across the back edge:
+    the last is left running until the next iteration has issued its first, and its stage is freed only then.
     """
-    use, rings, (step, *others) = builder.uses(pipeline, outer), builder.rings[pipeline], pipeline.body
-    overlaps = (
-        isinstance(step, Multiply) and not (others or pipeline.copies_by_threads) and pipeline.is_static
-    )
-    if not (overlaps and isinstance(step, Multiply) and step not in builder.barriers):
-        return builder.body(pipeline.body, use, rings), ()
-    (ring,), origin = rings, step.origin
-    ring.select(builder.memory, use)
-    work = (
-        Comment(step.purpose, origin=origin),
-        *ring.acquire(use),
-        *emit_multiply(step, builder.memory, builder.kernel.thread, in_flight=1),
-        *guarded(expr.less(0, pipeline.var), ring.release(use + ring.stages - 1), origin),
-    )
-    last = builder.uses(pipeline, outer, pipeline.end - 1)
-    return work, (
-        GroupWait(0, (builder.memory.buffers[step.target.source],), origin=origin),
-        *ring.release(last),
-    )
+    use, rings, body = builder.uses(pipeline, outer), builder.rings[pipeline], pipeline.body
+    opening = next(number for number, step in enumerate(body) if not isinstance(step, Allocate)) + 1
+    first, last, origin = body[opening - 1], body[-1], pipeline.origin
+    ordinary = any(step in builder.barriers or tile.is_bulk_load(step) for step in tile.steps(body))
+    if (
+        ordinary
+        or pipeline.copies_by_threads
+        or not (isinstance(first, Multiply) and isinstance(last, Multiply))
+    ):
+        return builder.body(body, use, rings), ()
+    if (outer.hi and not pipeline.is_static) or (
+        first is not last and first.target.source is last.target.source
+    ):
+        return builder.body(body, use, rings), ()
+
+    def release(reader: Multiply, count: Index) -> Block:
+        return tuple(x for ring in rings if ring.last_reader is reader for x in ring.release(count))
+
+    builder.left_running |= {first, last}
+    work = builder.body(body[:opening], use, rings)
+    results = tuple(builder.memory.buffers[step.target.source] for step in (first, last))
+    if first is last:
+        work += (GroupWait(1, (), origin=origin),)
+    else:
+        work += (GroupWait(0, results, origin=origin), *release(first, use))
+    work += guarded(expr.less(pipeline.first, pipeline.var), release(last, use + pipeline.stages - 1), origin)
+    work += builder.body(body[opening:], use, rings)
+    reused = release(last, builder.uses(pipeline, outer, pipeline.end - 1)) if outer.hi else ()
+    return work, (GroupWait(0, results[1:], origin=origin), *reused)
 
 
 def _select(builder: ThreadBuilder, pipeline: Pipeline, iteration: Index) -> None:

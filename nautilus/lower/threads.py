@@ -42,6 +42,7 @@ class ThreadBuilder:
             kernel.body, [step for step, plan in self.exchanges.items() if plan.warps]
         )
         self.has_producer = any(isinstance(step, Pipeline) and step.producer for step in steps)
+        self.left_running: set[Step] = set()  # wgmma for which the pipeline waits, and frees the tiles
         self.rings: dict[Step, list[Ring]] = {}  # by the copy, or the pipeline, that starts them
         background = (
             step for step in steps if isinstance(step, Assign) and step.instruction in ("wgmma", "tma")
@@ -89,7 +90,7 @@ class ThreadBuilder:
                 ring.select(self.memory, use)
                 block += ring.acquire(use) if step is ring.first_reader else ()
             block += self.step(step, use)
-            for ring in rings:
+            for ring in rings if step not in self.left_running else ():
                 block += ring.release(use) if step is ring.last_reader and use.hi >= ring.stages else ()
         return tuple(block)
 
@@ -123,7 +124,7 @@ class ThreadBuilder:
 
     def assign(self, step: Assign) -> Block:
         if isinstance(step, Multiply):
-            return emit_multiply(step, self.memory, self.kernel.thread)
+            return emit_multiply(step, self.memory, self.kernel.thread, waits=step not in self.left_running)
         if tile.is_bulk_store(step):
             boxes = Boxes.of(step, self.memory)
             panels = boxes.panels(self.memory, {})

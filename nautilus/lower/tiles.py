@@ -59,7 +59,9 @@ class _Builder:
         min_blocks = max(placed.stage.resident_blocks for placed in self.launch.stages)
         output, body = self.stored[root.stage.tensor], self.bodies[root]
         for var, dimension in list(blocks.items()):
-            if dimension == 0 and var.extent > (count := root.stage.persistent_blocks or var.extent):
+            # A grid that is longer than the GPU allows is worked through in the same way.
+            count = min(root.stage.persistent_blocks or var.extent, self.gpu.max_grid[0])
+            if dimension == 0 and var.extent > count:
                 first = Var(f"first_{var.name}", count)
                 blocks[first] = blocks.pop(var)
                 body = (Serial(var, body, root.stage.origin(), start=index(first), step=count),)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import COMBINERS, FALSE, TRUE, Load, Op, Reduce, all_of, cast, op
@@ -28,8 +30,16 @@ class Formula:
     where: Expr = TRUE
 
     @property
-    def loads(self) -> list[Load]:
-        return expr.loads(self.term, self.where)
+    def kind(self) -> str:
+        return _KINDS[self.combiner or ""]
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(expr.loads(self.term, self.where))
+
+    @cached_property
+    def depth(self) -> int:
+        return max(expr.measure(part)[0] for part in (self.term, self.where))
 
     @property
     def copied(self) -> Tensor | None:
@@ -50,10 +60,19 @@ class Formula:
     def at(self, values: Mapping[Var, IndexLike]) -> Formula:
         return self.map(lambda part: expr.substitute(part, values))
 
+    def term_by_term(self) -> Formula:
+        """A reduction as one expression, with its terms in order."""
+        assert self.combiner
+        total = nothing = expr.identity(self.combiner, self.term.dtype)
+        for values in itertools.product(*(range(axis.extent) for axis in self.reduce_axes)):
+            one = self.at(dict(zip(self.reduce_axes, values, strict=True)))
+            total = op(self.combiner, total, op("where", one.where, one.term, nothing))
+        return Formula(self.axes, total)
+
     def as_tensor(self, name: str, dtype: str | None = None, line: int | None = None) -> Tensor:
         body = self.term
         if self.combiner:
-            body = Reduce(_KINDS[self.combiner], self.term, self.reduce_axes, self.where)
+            body = Reduce(self.kind, self.term, self.reduce_axes, self.where)
         dtype = dtype or body.dtype
         return Tensor(
             name, tuple(axis.extent for axis in self.axes), dtype, self.axes, cast(body, dtype), line
@@ -113,7 +132,7 @@ class _Cutter:
 
     def hoist(self, node: Reduce, scope: tuple[Var, ...], guard: Expr) -> Expr:
         # The guard may be what keeps the reduction's loads in bounds, so the part that bears on it goes along.
-        guard = _bearing_on(node.vars, guard)
+        guard = TRUE if _needs_no_guard(node) else _bearing_on(node.vars, guard)
         axes = tuple(axis for axis in dict.fromkeys(scope) if axis in node.vars | guard.vars)
         if node.kind in COMBINERS:
             return self.stage(node.kind, self.reduction(node, axes, guard))
@@ -165,6 +184,15 @@ def _on_indices(condition: Expr, holds: bool = True) -> Expr:
         case Op("and" | "or" as joint, parts):
             return op("and" if (joint == "and") == holds else "or", *(_on_indices(x, holds) for x in parts))
     return TRUE
+
+
+def _needs_no_guard(node: Expr) -> bool:
+    for load in expr.loads(node):
+        assert isinstance(load.source, Tensor)
+        for at, extent in zip(load.indices, load.source.shape, strict=True):
+            if at.children or at.lo < 0 or at.hi >= extent:
+                return False
+    return True
 
 
 def _bearing_on(variables: frozenset[Var], guard: Expr) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
@@ -50,6 +51,40 @@ class Product:
         )
         total = functools.reduce(functools.partial(op, "mul"), factors)
         return functools.reduce(functools.partial(op, "div"), self.divisors, total)
+
+
+def common_factor(formula: Formula) -> tuple[Expr, Product] | None:
+    """The term without the factors that can leave the reduction, and those factors."""
+    if formula.combiner == "add":
+        varying, fixed = Product.of(formula.term).split(formula.reduce_axes)
+        return (varying.value(), fixed) if varying and fixed and has_terms(formula) is not None else None
+    if formula.combiner not in ("max", "min") or formula.term.dtype not in dtypes.FLOATS:
+        return None
+    match formula.term:  # a positive constant keeps the order, and an infinity as it is
+        case Op("where", (condition, *sides)):
+            for own, other in sides, sides[::-1]:
+                if expr.constant_value(other) in (math.inf, -math.inf) and (
+                    found := common_factor(replace(formula, term=own))
+                ):
+                    return op(
+                        "where", condition, *(found[0] if side is own else side for side in sides)
+                    ), found[1]
+    return without_scale(formula.term)
+
+
+def without_scale(value: Expr) -> tuple[Expr, Product] | None:
+    """(x, c) for x times, or divided by, a positive constant."""
+    if isinstance(value, Op) and value.name in ("mul", "div"):
+        left, right = value.operands
+        if _is_positive(right):
+            return left, Product((right,)) if value.name == "mul" else Product((), (right,))
+        if _is_positive(left) and value.name == "mul":
+            return right, Product((left,))
+    return None
+
+
+def _is_positive(value: Expr) -> bool:
+    return 0 < (expr.constant_value(value) or 0) < math.inf
 
 
 def bounds_on(axis: Var, condition: Expr) -> tuple[list[Index], list[Index], list[Expr]]:

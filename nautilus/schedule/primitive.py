@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 from nautilus.errors import ScheduleError
 from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS, VIRTUAL_THREAD
 
-LARGEST_NUMBER = 2**31 - 1
+LARGEST_NUMBER = 2**48  # as many elements as a tensor may have
 
 
 class Traced(Protocol):

@@ -12,7 +12,7 @@ from nautilus.ir.expr import Load, Op, all_of, op
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
-from nautilus.schedule.operands import has_terms
+from nautilus.schedule.operands import has_terms, without_scale
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,8 @@ def _fixed_unless(node: Expr, infinity: float) -> list[Expr]:
             return [condition for operand in operands for condition in _fixed_unless(operand, infinity)]
         case Op("sub", (left, right)):
             return _fixed_unless(left, infinity) + _fixed_unless(right, -infinity)
-        case Op("mul" | "div", (value, scale)) | Op("mul", (scale, value)) if (
-            expr.constant_value(scale) or 0
-        ) > 0:
-            return _fixed_unless(value, infinity)
+    if scaled := without_scale(node):
+        return _fixed_unless(scaled[0], infinity)
     conditions, rest = _masked(node, infinity)
     return conditions + _fixed_unless(rest, infinity) if conditions else []
 

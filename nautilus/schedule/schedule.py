@@ -17,6 +17,7 @@ from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor, distinct_names, in_order
 from nautilus.schedule import common, operands, parts
 from nautilus.schedule.formula import Formula, pieces
+from nautilus.schedule.inlining import TooLarge, with_inlined
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.primitive import ThreadAxis, one_of, primitive, primitives_of, whole_number
 from nautilus.schedule.repairs import find_repair
@@ -24,7 +25,6 @@ from nautilus.schedule.stage import SCOPES, LoopRef, Stage
 from nautilus.schedule.trace import Step, read_steps
 
 StageRef = Stage | Tensor | str
-MAX_INLINED_NODES = 20_000
 REORDERED = "sums and products are taken in another order"
 
 
@@ -88,20 +88,14 @@ class Schedule:
     def _written_out(self, through_tiles: bool) -> dict[Stage, Formula]:
         inlined: dict[object, Formula] = {}
         formulas: dict[Stage, Formula] = {}
-
-        def expand(node: Expr) -> Expr | None:
-            if isinstance(node, Load) and (formula := inlined.get(node.source)):
-                return expr.cast(
-                    formula.at(dict(zip(formula.axes, node.indices, strict=True))).term, node.dtype
-                )
-            return None
-
         for stage in self.stages:
-            formula = stage.formula.map(lambda part: expr.rewrite(part, expand)) if inlined else stage.formula
-            if inlined and sum(1 for _ in expr.walk(formula.term)) > MAX_INLINED_NODES:
-                cause = f"Inlining makes {stage.name} larger than {MAX_INLINED_NODES:,} operations."
-                steps = (step for other in self.stages if other.tensor in inlined for step in other.steps)
-                raise LimitError.at(steps, cause, "Store one of the stages that it reads.", stage.tensor.line)
+            sources = dict.fromkeys(load.source for load in stage.formula.loads)
+            try:
+                formula = with_inlined(stage.formula, *((x, inlined[x]) for x in sources if x in inlined))
+            except TooLarge as excess:
+                steps = (step for other in self.stages if other.tensor in sources for step in other.steps)
+                cause, remedy = f"Inlining makes {stage.name} {excess}.", "Store one of the stages it reads."
+                raise LimitError.at(steps, cause, remedy, stage.tensor.line) from None
             formulas[stage] = formula
             if _is_inlined(stage, through_tiles):
                 inlined[stage.tensor] = formula
@@ -264,22 +258,55 @@ class Schedule:
 
     @primitive
     def factor_out(self, tensor: StageRef) -> Tensor:
-        """Moves the factors that are the same for all terms out of a sum, and returns the sum that remains."""
+        """Moves what all terms share out of a reduction, and returns the reduction that remains.
+
+        That is any common factor of a sum, or a positive constant factor of a maximum or minimum.
+        """
         stage = self[tensor]
         formula = self._reduction(stage)
-        varying, fixed = operands.Product.of(formula.term).split(formula.reduce_axes)
-        nonempty = operands.has_terms(formula)
-        if formula.combiner != "add" or not (varying and fixed) or nonempty is None:
-            cause = f"{stage.name} is no sum with a common factor, over a range with plain bounds."
-            raise ScheduleError(cause)
+        if not (found := operands.common_factor(formula)):
+            raise ScheduleError(
+                f"{stage.name} has no common factor, or no plain bounds to say when it is empty."
+            )
         self._require_unscheduled_reduction(stage, "factor_out")
-        rest = self._add(f"{stage.name}_sum", replace(formula, term=varying.value()), stage)
-        whole = fixed.value(Load(rest.tensor, tuple(map(index, formula.axes))))
-        stage.formula = Formula(formula.axes, op("where", nonempty, whole, expr.const(0, whole.dtype)))
+        term, factor = found
+        rest = self._add(f"{stage.name}_{formula.kind}", replace(formula, term=term), stage)
+        whole = factor.value(Load(rest.tensor, tuple(map(index, formula.axes))))
+        if formula.combiner == "add" and (nonempty := operands.has_terms(formula)):
+            whole = op("where", nonempty, whole, expr.const(0, whole.dtype))
+        stage.formula = Formula(formula.axes, whole)
         stage.tree.drop_reduction()
-        if formula.rounds_by_order:
-            self.freedoms["a factor is moved out of a sum"] = None
+        if whole.dtype in dtypes.FLOATS:
+            self.freedoms["a factor is moved out of a reduction"] = None
         return rest.tensor
+
+    @primitive
+    def recompute(self, tensor: StageRef, reader: StageRef) -> Tensor:
+        """Gives `reader` a stage of its own for just the elements that it reads of a reduction.
+
+        Where those are few, the reduction's other readers are then free to keep it on the chip.
+        """
+        stage = self[tensor]
+        formula, (formulas, _) = (
+            self._reduction(stage),
+            self._reads(stage.tensor, [reader], always_expand=True),
+        )
+        ((user, own),) = formulas.items()
+        reads = [pair for pair in expr.guarded_loads(own.term) if pair[0].source is stage.tensor]
+        if len(reads) != 1 or own.where is not expr.TRUE:
+            raise ScheduleError(
+                f"{user.name} must read {stage.name} in one place, with no bound on its range."
+            )
+        ((read, guard),) = reads
+        axes = tuple(axis for axis in own.axes + own.reduce_axes if axis in read.vars | guard.vars)
+        fresh = {axis: Var(axis.name, axis.extent) for axis in formula.reduce_axes}
+        picked = formula.at({**fresh, **dict(zip(formula.axes, read.indices, strict=True))})
+        picked = replace(
+            picked, axes=axes, reduce_axes=tuple(fresh.values()), where=all_of([guard, picked.where])
+        )
+        private = self._add(f"{stage.name}_picked", picked, user, stage.tensor.dtype)
+        _redirect(formulas, {read: Load(private.tensor, tuple(map(index, axes)))})
+        return private.tensor
 
     @primitive
     def rfactor_dependent(self, tensor: StageRef, factor: int) -> tuple[Tensor, ...]:

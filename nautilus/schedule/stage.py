@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 SCOPES = ("global", "shared", "local")
 MAX_PIPELINE_STAGES = 16
 MAX_LOOPS = 200
+MAX_INLINED_TERMS = 8
 
 
 class HasVar(Protocol):
@@ -106,6 +108,14 @@ class Stage:
     def loops_are_untouched(self) -> bool:
         plain = all(loop.unit is None and loop.mode == "serial" for loop in self.tree.leaves)
         return plain and self.tree.leaves == self.tree.roots and not self.guests()
+
+    @property
+    def is_short_reduction(self) -> bool:
+        """One that can be inlined. With two reads, an argmax might see two roundings of it."""
+        terms = math.prod(axis.extent for axis in self.formula.reduce_axes)
+        reads = [x for stage in self.schedule.stages for x in stage.formula.loads if x.source is self.tensor]
+        unscheduled = not (self.cooperation or self.host or any(loop.steps for loop in self.tree.loops))
+        return bool(self.formula.combiner) and terms <= MAX_INLINED_TERMS and len(reads) == 1 and unscheduled
 
     def guests(self, loop: Loop | None = None) -> list[Stage]:
         """The stages that are computed inside this one, or just at `loop`."""
@@ -336,15 +346,22 @@ class Stage:
 
     @primitive
     def compute_inline(self) -> None:
-        """Puts the formula in the place of every read, so that nothing is stored."""
+        """Puts the formula in the place of every read, so that nothing is stored.
+
+        A short reduction that is read in one place is written out term by term.
+        """
         self._require_intermediate("inlined")
-        if self.formula.combiner:
-            raise ScheduleError(f"{self.name} is a reduction, which cannot be inlined.", "Use compute_at.")
+        if self.formula.combiner and not self.is_short_reduction:
+            cause = f"{self.name} is a reduction, which can be inlined only if it is unscheduled, has at most"
+            raise ScheduleError(f"{cause} {MAX_INLINED_TERMS} terms and is read once.", "Use compute_at.")
         if self.compared:
             cause = f"An argmax or argmin reads {self.name} twice and must see the same bits both times."
             raise ScheduleError(cause, "Use compute_at.")
         if guests := self.guests():
             raise ScheduleError(f"{guests[0].name} is computed inside {self.name}.", "Move it first.")
+        if self.formula.combiner:
+            self.formula = self.formula.term_by_term()
+            self.tree.drop_reduction()
         self._move(None, inlined=True)
 
     @primitive

@@ -38,7 +38,7 @@ class Step:
             case {"primitive": str(primitive), **rest}:
                 match rest.get("stage"), rest.get("arguments", []), rest.get("options", {}):
                     case str() | None as stage, list(arguments), dict(options):
-                        return Step(primitive, stage, tuple(arguments), options)
+                        return Step(primitive, stage, tuple(arguments), {str(k): options[k] for k in options})
         raise ScheduleError(f"This is not a schedule step: {str(record)[:80]}.")
 
 
@@ -50,6 +50,8 @@ def _spell(value: object) -> str:
 
 def read_steps(text: str) -> Iterator[tuple[int, Step]]:
     """The steps of a printed trace with their lines. The text is parsed, never executed."""
+    if not isinstance(text, str):
+        raise ScheduleError(f"A printed schedule is text, not {type(text).__name__}.", _EXAMPLE)
     if len(text) > MAX_TEXT_BYTES:
         raise LimitError(f"The schedule has {len(text):,} characters; the limit is {MAX_TEXT_BYTES:,}.")
     lines = text.removeprefix("\ufeff").translate(str.maketrans("\u00a0“”‘’−", " \"\"''-")).splitlines()
@@ -83,9 +85,11 @@ def _read_step(statement: ast.stmt) -> Step:
 def _read_value(node: ast.expr) -> object:
     """A literal. A bare name, as people type it, counts as its text."""
     match node:
+        case ast.Constant(int(value)) if value.bit_length() > 64:
+            raise ScheduleError("This number is too large for any step.", line=node.lineno)
         case ast.Constant(str() | int() | float() | None as value):
             return value
-        case ast.UnaryOp(ast.USub(), ast.Constant(int(value))):
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(value))) if value.bit_length() <= 64:
             return -value
         case ast.Name(name):
             return name

@@ -1,0 +1,102 @@
+"""Says what the auto-scheduler made of an expression, where a user might have expected something else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from nautilus.algebra import Derivation, derive_repair
+from nautilus.auto.chains import obstacle
+from nautilus.auto.options import Options
+from nautilus.auto.register_tiles import RegisterTileRule
+from nautilus.auto.rolling import ChainRule
+from nautilus.auto.space import Space
+from nautilus.auto.tensor_cores import operand_type
+from nautilus.ir import dtypes
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule import Schedule, Stage
+from nautilus.schedule.formula import Formula
+from nautilus.target import Target
+from nautilus.target.matrix_units import MMA
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """A sum that reads the result of another reduction over the same axis."""
+
+    total: Stage
+    needed: Stage
+    derivation: Derivation
+    fused: bool
+    verdict: str  # a sentence
+    bytes_saved: int  # of scores that are neither written nor read back, and of passes that are not made
+
+
+def dependences(
+    outputs: Tensor | Iterable[Tensor], target: Target, options: Options | None = None
+) -> tuple[Schedule, list[Dependence]]:
+    """The schedule after inlining and moving factors, and the dependent reductions that are left in it."""
+    space = Space(outputs, target, options)
+    schedule = space.begin()
+    formulas = schedule.expanded()
+    chains = [rule.chain for rule in space.rules if isinstance(rule, ChainRule)]
+    found = []
+    for stage, formula in formulas.items():
+        for read in formula.loads if formula.combiner == "add" else ():
+            needed = schedule.producer(read.source)
+            if not (
+                needed
+                and _share_an_axis(formula, formulas[needed])
+                and read.vars.isdisjoint(formula.reduce_axes)
+            ):
+                continue
+            derivation = derive_repair(formula.term, read, rising=formulas[needed].combiner != "min")
+            chain = next((chain for chain in chains if stage.name in chain.repairs), None)
+            verdict = (
+                f"{stage.name} is summed in one pass with {needed.name}, and repaired when that changes."
+            )
+            saved = 0
+            if chain:
+                # Apart, the scores would be written once, and each reduction would read them.
+                stream = chain.scores.formula.term.dtype if chain.scores else formulas[needed].term.dtype
+                passes = len(chain.rolled) + (2 if chain.scores else 0)
+                saved = needed.tensor.size * chain.axis.extent * dtypes.size_of(stream) * passes
+            else:
+                verdict = obstacle(stage, formulas) or _why_apart(stage, needed, space.options)
+            found.append(Dependence(stage, needed, derivation, bool(chain), verdict, saved))
+    return schedule, found
+
+
+def _share_an_axis(one: Formula, other: Formula) -> bool:
+    return [axis.extent for axis in one.reduce_axes] == [axis.extent for axis in other.reduce_axes]
+
+
+def _why_apart(stage: Stage, needed: Stage, options: Options) -> str:
+    allowed = options.allows("fusion") and options.allows("reduction_fusion") and not options.strict
+    reason = "a row is short enough to be read once and kept, or its parts are needed elsewhere"
+    return (
+        f"{stage.name} waits for {needed.name}: {reason if allowed else 'reduction fusion is switched off'}."
+    )
+
+
+def notes(outputs: Tensor | Iterable[Tensor], target: Target, options: Options | None = None) -> list[str]:
+    """Sentences on dependent reductions, and on products that do not reach the tensor cores."""
+    fusing = [dependence.verdict for dependence in dependences(outputs, target, options)[1]]
+    return list(dict.fromkeys([*fusing, *_on_tensor_cores(Space(outputs, target, options))]))
+
+
+def _on_tensor_cores(space: Space) -> Iterator[str]:
+    for rule in space.rules:
+        if not isinstance(rule, RegisterTileRule):
+            continue
+        formula, options = rule.member.formula, space.options
+        narrow = any(load.dtype in ("float16", "bfloat16") for load in formula.loads)
+        if not (narrow or options.tf32):
+            continue
+        if not operand_type(formula, rule.contraction, options.tf32):
+            reason = "its term is no product of two sides that are sure to fit one 16-bit type"
+        elif not MMA.is_on(space.target):
+            reason = f"Nautilus needs {MMA.needs} for them, which {space.target.name} is not"
+        else:
+            reason = "they are switched off"
+        yield f"{rule.member.name} runs on the ordinary arithmetic units, not on tensor cores: {reason}."

@@ -1,0 +1,131 @@
+"""Any contraction reaches the tensor cores through the same lowering, and each feature can be switched off."""
+
+import pytest
+
+import nautilus as nt
+from nautilus import auto
+from nautilus.errors import ScheduleError
+from nautilus.ir import instructions, thread
+from nautilus.lower import lower
+from tests.kernels import H100, assert_right, assert_steps_right, lowered
+
+PRODUCT = "M, N, K = 72, 88, 104\nA: bfloat16[M, K]\nB: bfloat16[K, N]\nC[i, j] += A[i, k] * B[k, j]"
+CONTRACTIONS = {
+    "plain": PRODUCT,
+    "both transposed": "A: float16[104, 72]\nB: float16[88, 104]\nC[i, j] += A[k, i] * B[j, k]",
+    "unaligned": PRODUCT.replace("72, 88, 104", "67, 45, 101"),
+    "skinny": PRODUCT.replace("72, 88, 104", "5, 72, 1100"),
+    "grouped axes": "A: bfloat16[2, 5, 13, 3, 24]\nB: bfloat16[2, 3, 24, 40]\nC[b, x, y, j] += A[b, x, y, p, q] * B[b, p, q, j]",
+    "convolution": "X: bfloat16[2, 9, 9, 16]\nG: bfloat16[24, 3, 3, 16]\nY: bfloat16[2, 7, 7, 24]\n"
+    "Y[n, y, x, f] += X[n, y + r, x + s, c] * G[f, r, s, c]",
+    "int8 weights": "X: float16[70, 64]\nW: int8[64, 48]\ns: float16[48]\nY[i, j] += X[i, k] * (W[k, j] * s[j])",
+    "scales by group": "X: bfloat16[70, 64]\nW: int8[64, 48]\ns: float32[2, 48]\nY[i, j] += X[i, k] * W[k, j] * s[k // 32, j]",
+    "epilogue": PRODUCT + "\nbias: float32[N]\nY: bfloat16[M, N]\nY[i, j] = tanh(C[i, j] / 100 + bias[j])",
+}  # fmt: skip
+
+
+def statements(program, schedule, gpu=H100):
+    launches = lower(schedule, program.args, gpu).module.launches
+    return {type(statement) for launch in launches for statement in thread.statements(launch.body)}
+
+
+@pytest.mark.parametrize("name", CONTRACTIONS)
+@pytest.mark.parametrize(
+    ("unit", "product"), [("mma", instructions.WarpMultiply), ("wgmma", instructions.GroupMultiply)]
+)
+def test_contractions(name, unit, product):
+    program = nt.parse(CONTRACTIONS[name])
+    space = auto.Space(program.outputs, H100)
+    for point in [point for point in space.sample(40) if point["instruction"] == unit][:2] or [None]:
+        schedule = space.schedule(point)
+        assert product in statements(program, schedule)
+        assert_right(program, schedule)
+
+
+def test_float32_uses_tensor_cores_only_on_request():
+    program = nt.parse(PRODUCT.replace("bfloat16", "float32"))
+    assert "tensorize" not in nt.default_schedule(program.outputs, H100).to_python()
+    for schedule in nt.sample_schedules(program.outputs, H100, count=4, tf32=True):
+        assert any("TF32" in freedom for freedom in lower(schedule, program.args, H100).module.freedoms)
+        assert_right(program, schedule, tf32=True)
+
+
+@pytest.mark.parametrize(
+    ("feature", "gone"),
+    [("wgmma", instructions.GroupMultiply), ("tma", instructions.BulkLoad), ("tma", thread.Roles)],
+)
+def test_a_disabled_feature_is_not_used(feature, gone):
+    program = nt.parse(PRODUCT, M=2048, N=2048, K=2048)
+    assert gone in statements(program, nt.default_schedule(program.outputs, H100))
+    for schedule in nt.sample_schedules(program.outputs, H100, count=4, disable=[feature]):
+        assert gone not in statements(program, schedule)
+
+
+@pytest.mark.parametrize("name", ["a100", "rtx4090", "b200"])
+def test_other_gpus_get_mma_with_ldmatrix_and_cp_async(name):
+    program, gpu = nt.parse(PRODUCT, K=512), nt.target.cuda(name)
+    schedule = nt.default_schedule(program.outputs, gpu)
+    assert statements(program, schedule, gpu) >= {
+        instructions.WarpMultiply,
+        instructions.LoadMatrices,
+        thread.Commit,
+    }
+    assert_right(program, schedule, gpu)
+
+
+def test_the_t4_gets_the_ordinary_path_and_a_note():
+    program, gpu = nt.parse(PRODUCT), nt.target.cuda("t4")
+    assert_right(program, nt.default_schedule(program.outputs, gpu), gpu)
+    assert "sm_80 or newer" in auto.notes(program.outputs, gpu)[0]
+
+
+BY_HAND = """
+s.cache_read("A", "shared", ["C"])
+s.cache_read("B", "shared", ["C"])
+s.cache_write("C", "local")
+s["C"].tile("i", "j", 64, 32)
+s["C"].fuse("i_outer", "j_outer", name="block")
+s["C"].bind("block", "blockIdx.x")
+s["C"].cooperate("i_inner")
+s["C"].persist(2)
+s["C_local"].compute_at("C", "block")
+s["C_local"].split("k", factor=32)
+s["C_local"].reorder("k_outer", "k_inner", "i", "j")
+s["A_shared"].compute_at("C_local", "k_outer")
+s["B_shared"].compute_at("C_local", "k_outer")
+s["A_shared"].swizzle()
+s["B_shared"].swizzle()
+s["A_shared"].bulk_copy()
+s["B_shared"].bulk_copy()
+s["C_local"].tensorize("k_inner", "wgmma", [4, 1])
+s["C_local"].pipeline("k_outer", 3, producer=True)
+"""
+
+
+@pytest.mark.parametrize("producer", [True, False])
+def test_a_ring_runs_on_from_one_tile_of_a_persistent_block_to_the_next(producer):
+    assert_steps_right(PRODUCT, BY_HAND.replace("producer=True", f"producer={producer}"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "precondition"),
+    [
+        ("[4, 1]", "[2, 1]", "columns of 4"),
+        ("[4, 1]", "[8, 1]", "multiple of 128"),
+        ('s["A_shared"].swizzle()', "", "swizzled matrix"),
+        ('s["A_shared"].swizzle()', 's["A_shared"].pad_rows(8)', "unpadded"),
+        ("bfloat16", "float32", "tf32=True"),
+        ("B: bfloat16", "B: float16", "not both"),
+        ("A[i, k] * B", "A[i, k] + B", "product of two tiles"),
+        ("72, 88, 104", "72, 88, 101", "16-byte boundaries"),
+        (".bulk_copy()", ".cooperate()", "no bulk copy"),
+    ],
+)
+def test_a_request_that_cannot_be_met_names_the_precondition(old, new, precondition):
+    with pytest.raises(ScheduleError, match=precondition):
+        lowered(PRODUCT.replace(old, new), BY_HAND.replace(old, new))
+
+
+def test_hopper_instructions_are_refused_elsewhere():
+    with pytest.raises(ScheduleError, match="Hopper"):
+        lowered(PRODUCT, BY_HAND, nt.target.cuda("a100"))
