@@ -146,3 +146,12 @@ def test_a_plain_loop_nest_of_several_launches():
     check(
         *lowered("X: f16[5, 33]\ntop[i] = max(X[i, j] for j in range(33))\nY[i, j] = exp(X[i, j] - top[i])")
     )
+
+
+def test_the_longest_chain_spans_a_thread_s_loops_and_its_exchanges():
+    text, split = (
+        "X: f32[3, 6400]\ny[i] += X[i, k]",
+        's["y"].split("k", factor=32)\ns["y"].bind("i", "blockIdx.x")\n',
+    )
+    assert emulate.longest_chain(lowered(text, split)[1]) == 6400
+    assert emulate.longest_chain(lowered(text, split + 's["y"].bind("k_inner", "threadIdx.x")')[1]) == 200 + 5
