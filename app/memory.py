@@ -28,7 +28,7 @@ def accesses(design: Design, launch: int) -> None:
             number = st.radio(
                 "Access",
                 range(len(patterns)),
-                format_func=lambda number: _label(patterns[number].count),
+                format_func=lambda number: _label(number, patterns[number].count),
                 captions=[words.markdown(f"{each.count.purpose}. {_cost(each.count)}") for each in patterns],
                 label_visibility="collapsed",
             )
@@ -55,8 +55,9 @@ def _patterns(design: Design, launch: int) -> list[AccessPattern]:
     return analysis.access_patterns(design.lowered.module.launches[launch], design.target.warp_size)
 
 
-def _label(count: AccessCount) -> str:
-    return words.markdown(f"{'Write' if count.writes else 'Read'} {count.buffer}")
+def _label(number: int, count: AccessCount) -> str:
+    """Numbered, since Streamlit tells options apart by their labels."""
+    return words.markdown(f"{number + 1}. {'Write' if count.writes else 'Read'} {count.buffer}")
 
 
 def _cost(count: AccessCount) -> str:

@@ -93,8 +93,7 @@ def _block_number(mapping: Mapping, view: Zoom) -> int:
 def _draw(design: Design, mapping: Mapping, height: int) -> None:
     kernel, view, warp_size = mapping.kernel, zoom_of(design, mapping), design.target.warp_size
     block, (warp, lane) = _block_number(mapping, view), divmod(view.owner.thread, warp_size)
-    warps = words.counted(-(-kernel.threads // warp_size), "warp")
-    lanes = words.counted(min(kernel.threads - warp * warp_size, warp_size), "lane")
+    warps, lanes = _holders(view.block, "warp"), _holders(view.warp, "lane")
 
     def panel(
         level: str, title: str, picture: Picture, noun: str, within: str, tones: dict[int, Tone]
@@ -130,6 +129,10 @@ def _draw(design: Design, mapping: Mapping, height: int) -> None:
         least_width=130,
         on_pick=lambda element: st.session_state.update({_key(mapping): element}),
     )
+
+
+def _holders(picture: Picture, noun: str) -> str:
+    return words.counted(len(set(picture.cells.ravel().tolist()) - {pictures.NOBODY}), noun)
 
 
 def _inputs(design: Design, mapping: Mapping, view: Zoom) -> None:

@@ -129,6 +129,8 @@ function paint(canvas, sheet, room, mostHeight) {
   Object.assign(pen, { font: `10.5px ${style.fontFamily}`, textAlign: "center", textBaseline: "middle" });
   const areas = [...sheet.areas()];
   const digits = String(areas.reduce((most, [number]) => Math.max(most, number), 0)).length;
+  const holdsNumber = (wide, high) => high >= 11 && wide >= 1.5 + 5.3 * digits;
+  const numbered = panel.noun && areas.length > 0 && holdsNumber(areas[0][3], areas[0][4]);
   const isSpecial = ([number]) => Number((panel.tones[number]?.[1] ?? 0) > 0.5);
   for (const [number, x, y, wide, high, square] of areas.sort((a, b) => isSpecial(a) - isSpecial(b))) {
     const [name, opacity] = panel.tones[number] ?? panel.tone;
@@ -138,7 +140,7 @@ function paint(canvas, sheet, room, mostHeight) {
     const least = strong ? 2 : 0;
     Object.assign(pen, { fillStyle: colour(name), globalAlpha: striped ? opacity * 1.5 : opacity });
     pen.fillRect(x, y, Math.max(wide - seam(wide), least), Math.max(high - seam(high), least));
-    if (panel.noun && high >= 11 && wide >= 1.5 + 5.3 * digits) {
+    if (numbered && holdsNumber(wide + 1, high + 1)) { // equal areas may differ by a pixel
       Object.assign(pen, { fillStyle: opacity > 0.8 ? "#10141c" : ink, globalAlpha: strong ? 1 : 0.8 });
       pen.fillText(number, x + wide / 2 - 0.5, y + high / 2);
     }

@@ -3,9 +3,9 @@
 const PAUSE_MS = 350;
 
 const LEVEL_WORDS = [
-  ["block", /\bblockIdx(?:\.[xyz])?|\b\w+_shared\w*|\b__shared__|\b__syncthreads|\bshared(?: memory)?\b/],
-  ["warp", /\b__shfl\w+|\b__syncwarp|\b(?:warp|lane)s?\b/],
   ["thread", /\bthreadIdx(?:\.[xyz])?|\b\w+_(?:local|acc)\w*|\b(?:local|registers)\b/],
+  ["warp", /\b__shfl\w+|\b__syncwarp|\b(?:warp|lane)s?\b/],
+  ["block", /\bblockIdx(?:\.[xyz])?|\b\w+_shared\w*|\b__shared__|\b__syncthreads|\bshared(?: memory)?\b/],
 ];
 const NUMBER = ["number", /\b\d[\w.]*/];
 const LANGUAGES = {
