@@ -36,7 +36,10 @@ def dependences(
     outputs: Tensor | Iterable[Tensor], target: Target, options: Options | None = None
 ) -> tuple[Schedule, list[Dependence]]:
     """The schedule after inlining and moving factors, and the dependent reductions that are left in it."""
-    space = Space(outputs, target, options)
+    return _dependences(Space(outputs, target, options))
+
+
+def _dependences(space: Space) -> tuple[Schedule, list[Dependence]]:
     schedule = space.begin()
     formulas = schedule.expanded()
     chains = [rule.chain for rule in space.rules if isinstance(rule, ChainRule)]
@@ -81,8 +84,9 @@ def _why_apart(stage: Stage, needed: Stage, options: Options) -> str:
 
 def notes(outputs: Tensor | Iterable[Tensor], target: Target, options: Options | None = None) -> list[str]:
     """Sentences on dependent reductions, and on products that do not reach the tensor cores."""
-    fusing = [dependence.verdict for dependence in dependences(outputs, target, options)[1]]
-    return list(dict.fromkeys([*fusing, *_on_tensor_cores(Space(outputs, target, options))]))
+    space = Space(outputs, target, options)
+    fusing = [dependence.verdict for dependence in _dependences(space)[1]]
+    return list(dict.fromkeys([*fusing, *_on_tensor_cores(space)]))
 
 
 def _on_tensor_cores(space: Space) -> Iterator[str]:

@@ -32,7 +32,8 @@ def show(
     as_json: subject.Json = False,
 ) -> None:
     """Print a formula's schedule, loops and resources, or its code."""
-    from nautilus import analysis, lang
+    from nautilus import analysis, auto, lang
+    from nautilus.tuning import options_of
     from nautilus.tuning.workshop import Workshop
 
     given = subject.load_subject(file, size, target, tf32, strict, disable)
@@ -48,8 +49,10 @@ def show(
     built = Workshop(given.problem).build(chosen.schedule.to_json())
     formula, loops = lang.to_notation(given.program), chosen.schedule.loop_nest()
     workload = analysis.workload(given.program)
+    notes = auto.notes(given.program.outputs, given.target, options_of(given.problem))
     if as_json:
         facts = {
+            "notes": notes,
             "formula": formula,
             "loops": loops,
             "target": given.target.name,
@@ -63,6 +66,8 @@ def show(
         return
     say(f"{file.name} for the {given.target.title}, with {chosen.description}.")
     say_section("Formula", formula)
+    for note in notes:
+        say(f"\n{note}")
     say_section("Schedule", chosen.schedule.to_python() or NO_STEPS)
     say_section("Loop nest", loops)
     say("\nResources", "bold")

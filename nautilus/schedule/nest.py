@@ -43,6 +43,8 @@ def _stage_lines(launch: Placement, placed: Placed, depth: int) -> Iterator[Nest
         note += ", running on from tile to tile" * stage.rolls
         note += f", {sharing}" if instruction and not placed.vars else ""
     for loop, var in placed.vars.items():
+        if placed.region and loop.axis and var.extent == 1 and not stage.claim_on(loop):
+            continue  # the tile does not extend along this axis
         remark = _remark(loop, sharing if var in placed.axes else "")
         text = f"for {loop} in range({var.extent}):{f'  # {remark}' if remark else ''}"
         yield NestLine(depth, text, stage.origin(loop), loop.unit)
