@@ -111,7 +111,7 @@ class Rule(ABC):
                     yield name, {**knobs, name: choice}
 
     def best_guesses(self, count: int) -> list[Knobs]:
-        """Walks downhill on the guess from random points. Where walks end comes first, then where they passed."""
+        """Walks downhill on the guess from random points. The ends come first, then the points passed."""
         guesses: dict[tuple[Choice, ...], float] = {}
 
         def guess(knobs: Knobs) -> float:

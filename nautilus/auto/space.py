@@ -1,4 +1,4 @@
-"""The search space of a program: its rules' knobs side by side, and the way from their values to a schedule."""
+"""The search space of a program: its rules' knobs side by side, and the way from values to a schedule."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _WEIGHED_FOR_DEFAULT = 8
 
 
 class Space:
-    """A point gives a value to each knob that has a choice. With several launches, names start with a stage."""
+    """A point sets each knob that has a choice. With several launches, names start with a stage."""
 
     def __init__(
         self, outputs: Tensor | Iterable[Tensor], target: Target, options: Options | None = None
