@@ -17,7 +17,10 @@ BY_WARPS = LARGE_TILE | {
     "instruction": "mma", "block_n": 128, "warps_m": 2, "warps_n": 2, "stages": 3, "load": "threads",
     "store": "direct", "store_parts": 1,
 }  # fmt: skip
-_ATTENTION = {"instruction": "wgmma", "block_m": 128, "block_j": 128, "warp_rows": 16, "load": "producer"}
+_ATTENTION = {
+    "instruction": "wgmma", "block_m": 128, "block_j": 128, "warp_rows": 16, "stages": 2, "load": "producer",
+    "store": "shared", "blocks_per_sm": 1,
+}  # fmt: skip
 _EVEN, _ODD = {"M": 384, "N": 512, "K": 512}, {"M": 301, "N": 523, "K": 403}
 
 # The sample, its sizes, and the knobs that differ from the space's first point.

@@ -5,11 +5,12 @@ load's immediate field. They become 64-bit at the term where the partial sum fir
 unsigned, and so has no fix-up for negative numbers, unless the compiler can see for itself that none occurs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 
 from nautilus.codegen.names import Names
 from nautilus.codegen.syntax import Code, call, infix, number, prefix
 from nautilus.codegen.uniformity import WARP
+from nautilus.ir.expr import loads
 from nautilus.ir.index import INT32_MAX, Atom, Computed, Index, Quotient, Remainder, Var, Xor
 from nautilus.ir.node import Expr
 
@@ -41,6 +42,18 @@ class IndexPrinter:
         (self.constants.add if constant else self.constants.discard)(var)
         (self._naturals.add if natural else self._naturals.discard)(var)
         return f"{'int64' if self._wide[var] else 'int'} {self._names.declare(var, wish)}"
+
+    def declare_computed(self, bound: Expr | None, wish: str) -> Iterator[str]:
+        """Names the maxima and minima in a loop's bound, which its body may use many times."""
+        for atom, _ in bound.terms if isinstance(bound, Index) else ():
+            if isinstance(atom, Computed) and not loads(atom.value) and self._key(atom) not in self._names:
+                code, wide = self._atom(atom)
+                name = self._names.declare(self._key(atom), wish)
+                yield f"const {'int64' if wide else 'int'} {name} = {code};"
+
+    def _key(self, atom: Computed) -> Hashable:
+        """A variable that is declared again gets a new name, and so a new key."""
+        return atom, frozenset(self._names[var] for var in atom.vars if var in self._names)
 
     def is_constant(self, index: Index) -> bool:
         return index.vars <= self.constants and not index.children
@@ -106,6 +119,8 @@ class IndexPrinter:
             case Xor(left, right):
                 (left_code, left_is_wide), (right_code, right_is_wide) = self._sum(left), self._sum(right)
                 return infix(left_code, "^", right_code), left_is_wide or right_is_wide
+            case Computed() if (key := self._key(atom)) in self._names:
+                return Code(self._names[key]), needs_wide
             case Computed(value):
                 code, wide = self._print_value(value), value.dtype == "int64"
                 if wide and not needs_wide:

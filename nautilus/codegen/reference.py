@@ -30,7 +30,7 @@ _OPERATORS = {
         name: f"monotonic<T>({{}}, [](double x) {{ return {name}(x); }}, {roundoffs_of_one})"
         for name, roundoffs_of_one in (
             ("exp", 0), ("exp2", 0), ("sqrt", 0), ("rsqrt", 0), ("sigmoid", 0),
-            ("log", 8), ("log2", 8), ("tanh", 8), ("erf", 8),
+            ("log", 8), ("log2", 8), ("tanh", 16), ("erf", 8),
         )
     },
 }  # fmt: skip

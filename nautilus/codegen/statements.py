@@ -222,6 +222,9 @@ class LaunchPrinter:
         var = loop.var
         start = index(var.lo) if loop.start is None else loop.start
         stop = index(var.lo + var.extent) if loop.stop is None else loop.stop
+        for bound, end in (loop.start, "start"), (loop.stop, "stop"):
+            for declaration in self._indices.declare_computed(bound, f"{var.name}_{end}"):
+                self._write(declaration)
         start_code, stop_code = self._expressions.code(start), self._expressions.code(stop)
         fixed = all(isinstance(bound, Index) and self._indices.is_constant(bound) for bound in (start, stop))
         if loop.unroll is not None:

@@ -72,6 +72,12 @@ def test_too_many_blocks_for_a_wgmma_are_refused():
         built(text, f'{kernel._steps}\ns["C"].min_blocks(2)')
 
 
+def test_a_loops_computed_start_is_printed_once_in_each_role():
+    sizes = {"B": 1, "H": 1, "T": 2048, "WINDOW": 512}
+    source = with_knobs("attention_causal", sizes, CASES["attention"][2]).source
+    assert len(re.findall(r"\bmax\(", source)) == source.count("const int j_tile_start = max(") == 2
+
+
 def test_only_a_large_tile_asks_for_all_the_registers():
     assert "__launch_bounds__(64)" in built(PRODUCT, TILED_PRODUCT).source
     assert "__launch_bounds__(128, 1)" in kernel_for("mma").source
