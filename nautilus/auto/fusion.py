@@ -251,5 +251,6 @@ def _suits_one_thread(member: Member, elements: int) -> bool:
     formula = member.formula
     terms = size(formula.reduce_axes)
     along_memory = contiguous_axis(largest_read(formula.term)) in formula.reduce_axes
-    few = along_memory or elements < _ENOUGH_THREADS
+    slow = any(isinstance(node, expr.Op) and node.name in expr.FUNCTIONS for node in expr.walk(formula.term))
+    few = along_memory or slow or elements < _ENOUGH_THREADS
     return size(formula.axes) == elements and terms <= (8 if few else SHORT_REDUCTION)
