@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from nautilus import analysis, lang, tuning
 from nautilus.errors import ArgumentError, NautilusError
 from nautilus.target import Target
 from nautilus.tuning import LaunchUse, Problem, Run, Store, Trial
+from nautilus.tuning.children import in_background
 from nautilus.tuning.library import as_product, library_time
 from nautilus.tuning.records import Trace
 from nautilus.tuning.workshop import code_digest
@@ -41,7 +41,7 @@ class Speed:
 
 @dataclass(frozen=True)
 class Columns:
-    """One entry a trial, with NaN where it has none. Resources are those of its largest launch."""
+    """One entry a trial, with NaN where it has none. Resources are those of its main launch."""
 
     number: Floats
     time_us: Floats
@@ -208,8 +208,9 @@ def digest_of(design: Design) -> str:
     return code_digest(design.lowered.module, design.target)
 
 
-def largest_launch(trial: Trial) -> LaunchUse | None:
-    return max(trial.launches, key=lambda launch: launch.threads * math.prod(launch.grid), default=None)
+def main_launch(trial: Trial) -> LaunchUse | None:
+    """The one with the most registers, since one that only pads or combines needs few."""
+    return max(trial.launches, key=lambda launch: launch.registers, default=None)
 
 
 _LIBRARY_TIMINGS: dict[str, Future[float] | None] = {}
@@ -223,22 +224,8 @@ def library_timing(run: Run) -> Future[float] | None:
     with _READING:
         if problem.key not in _LIBRARY_TIMINGS:
             applies = as_product(tuning.program_of(problem))
-            _LIBRARY_TIMINGS[problem.key] = _in_background(problem) if applies else None
+            _LIBRARY_TIMINGS[problem.key] = in_background(lambda: library_time(problem)) if applies else None
         return _LIBRARY_TIMINGS[problem.key]
-
-
-def _in_background(problem: Problem) -> Future[float]:
-    timing: Future[float] = Future()
-
-    def measure() -> None:
-        try:
-            timing.set_result(library_time(problem))
-        except Exception as error:
-            timing.set_exception(error)
-
-    # Not an executor's thread, which would keep the server from ending while it waits for the GPU.
-    threading.Thread(target=measure, daemon=True).start()
-    return timing
 
 
 @dataclass
@@ -255,7 +242,7 @@ def _known(store: str, run_id: int, created: float) -> _Known:
 def _table(trials: list[Trial]) -> Floats:
     def row(trial: Trial) -> list[float | None]:
         times: list[float | None] = [trial.number, trial.time_us or None, trial.predicted_us or None]
-        if use := largest_launch(trial):
+        if use := main_launch(trial):
             return [*times, use.threads, use.registers, use.shared_bytes, use.spilled_bytes, use.occupancy]
         return times + [None] * 5
 

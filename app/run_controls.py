@@ -96,9 +96,7 @@ def run_heading(history: History) -> None:
                 help="This run tuned another formula, size or GPU than yours, which Start tuning would use.",
             )
         if run.active:
-            st.toggle(
-                "Live", True, key="live", help="Switch off to hold the plots still, and zoom into them."
-            )
+            st.toggle("Live", True, key="live", help="Switch off to hold the plots still.")
             st.button("Stop", icon=":material/stop:", size="small", on_click=reporting(_stop), args=(run,))
         elif not history.recorded:
             st.button(

@@ -111,7 +111,7 @@ def speed_against_resources(history: History) -> Figure:
         )
         label = {"text": f"limit {resource.limit:,.0f}", "showarrow": False, "font": {"size": 11}}
         layout["annotations"].append(
-            at | label | {"x": resource.limit, "y": 0, "xanchor": "right", "yanchor": "bottom"}
+            at | label | {"x": resource.limit, "y": 1, "xanchor": "right", "yanchor": "bottom"}
         )
     return Figure(traces, layout | {"hovermode": "closest", "dragmode": "zoom"})
 
@@ -191,7 +191,7 @@ def belief(
         _winner(history, along, speeds),
     ]
     ticks = {"tickvals": x, "ticktext": [words.plotly(choice) for choice in choices]}
-    return _figure(traces, _axis(words.plotly(knob), zeroline=False, **ticks), _speed_axis(history))
+    return _figure(traces, _axis(words.plotly(knob), uirevision=knob, **ticks), _speed_axis(history))
 
 
 def _trials(history: History, x: Floats, y: Floats, rows: Rows, colour: str) -> Trace:
@@ -256,7 +256,7 @@ def _strategy(history: History) -> str:
 
 
 def _axis(title: str, **options: Any) -> dict[str, Any]:
-    return {"title": {"text": title, "standoff": 14, "font": {"size": 13}}, **options}
+    return {"title": {"text": title, "standoff": 8, "font": {"size": 13}}, **options}
 
 
 def _log_axis(title: str) -> dict[str, Any]:

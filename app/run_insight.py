@@ -14,10 +14,11 @@ import streamlit as st
 from numpy.typing import NDArray
 from plotly.graph_objects import Figure
 
-from app import diff, gauges, listing, run_figures, state, theme, widgets, words
+from app import diff, gauges, listing, run_figures, state, widgets, words
 from app import history as histories
 from app.bars import Bar, bars
 from app.history import Floats, History
+from app.live_chart import live_chart
 from app.run_controls import compare_winner, reporting
 from app.run_list import download_buttons
 from app.work import Design, Work, design_of
@@ -31,19 +32,11 @@ from nautilus.tuning.records import Choice
 _ROOFLINE_TRIALS = 6
 _LEAST_FOR_BELIEF = 8
 _MOST_ROWS = 12
-_DRAWING = threading.Lock()  # visitors share figures, and drawing one sets its layout
 _REFIT_GROWTH = 1.2  # a live run's belief is fitted again when its trials have grown by this factor
 
 
 def trial_chart(history: History, figure: Figure, key: str, height: int) -> None:
-    def clicked() -> None:
-        for point in st.session_state[key].selection.points:
-            if data := point.get("customdata"):
-                open_trial(history, int(data["0"] if isinstance(data, dict) else data[0]))
-
-    # A callback hears of a click even where new trials have replaced the chart before the page runs.
-    with _DRAWING:
-        theme.chart(figure, key=key, height=height, on_select=reporting(clicked), selection_mode="points")
+    live_chart(figure, partial(reporting(open_trial), history), key=key, height=height, scope=history.name)
 
 
 def open_trial(history: History, number: int) -> None:
@@ -90,7 +83,7 @@ def winner(history: History) -> None:
             st.button("Open in the editor", on_click=reporting(open_trial), args=(history, number))
             if st.button("Compare"):
                 compare_winner(history.name, run)
-        if unchanged and (use := histories.largest_launch(trial)):
+        if unchanged and (use := histories.main_launch(trial)):
             compiled = not trial.registers_estimated
             gauges.gauges(
                 gauges.resource_gauges(

@@ -78,7 +78,7 @@ def _summary(history: History) -> None:
             shown.append(
                 Gauge("Against cuBLAS", f"{ratio:.2f} ×", ratio, f"which takes {words.duration(library_us)}")
             )
-        if use := histories.largest_launch(history.trial(run.best_trial)):
+        if use := histories.main_launch(history.trial(run.best_trial)):
             block = f"{use.threads} threads, {use.registers} registers, {words.size(use.shared_bytes)}"
             shown.append(
                 Gauge("[[Occupancy]] of the best", f"{use.occupancy:.0%}", use.occupancy, block, "warp")
@@ -130,10 +130,8 @@ def _progress(history: History) -> None:
     trial_chart(history, trials, "progress", 235)
     guessed = any(trial.registers_estimated for trial in history.trials)
     origin = "estimated, as there was no CUDA compiler" if guessed else "the CUDA compiler's figures"
-    widgets.section(
-        "What each takes from the GPU", f"For its largest [[launch]]. [[Registers]] are {origin}."
-    )
-    trial_chart(history, resources, "resources", 180)
+    widgets.section("What each takes from the GPU", f"For its main [[launch]]. [[Registers]] are {origin}.")
+    trial_chart(history, resources, "resources", 190)
 
 
 @lru_cache(maxsize=16)

@@ -30,7 +30,7 @@ def tuned_page(target_name, trials, settled):
             or time.monotonic() > deadline
         ):
             assert run.status == "finished" and run.trials == trials, run.summary
-            assert len(app.get("plotly_chart")) == 2
+            assert len(app.get("bidi_component")) == 2
             return text
         time.sleep(0.5)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
+from app import recordings
 from app.work import Work
 from nautilus import lang, tuning
 from tests.app.made_up import GPU, made_up_run
@@ -24,7 +25,11 @@ MARKUP = "=1+1 <img src=x> **b** %{x} [[warp]] :red[r]"
 
 @pytest.fixture
 def store(server):
-    return tuning.Store(server.home)
+    store = tuning.Store(server.home)
+    yield store
+    for run in store.runs():
+        if run.active:  # after a failure
+            tuning.stop(store, run.id)
 
 
 def tab(visitor, name):
@@ -58,7 +63,11 @@ def test_a_run_is_started_reloaded_stopped_resumed_and_exported(visit, store):
     expect(page.locator(".nt-facts")).to_contain_text(run.timing_label)
     expect(page.locator(".st-key-progress")).to_contain_text(run.timing)
     seen = page.locator(".nt-facts dd").first.inner_text()
+    plot = page.locator(".st-key-progress .js-plotly-plot").element_handle()
+    drawn = page.locator(".st-key-progress .point").count()
     expect(page.locator(".nt-facts dd").first).not_to_have_text(seen)
+    expect(page.locator(".st-key-progress .point")).not_to_have_count(drawn)
+    assert plot.evaluate("plot => plot.isConnected")  # so it did not blink, and kept any zoom
     visitor.screenshot("tune-live")
 
     page.get_by_role("button", name="Stop").last.click()
@@ -97,6 +106,16 @@ def test_every_view_of_a_measured_run(visit, store, name):
     expect(page.get_by_role("table", name="Figures")).to_contain_text(f"18.3 µs, measured on {GPU}")
     expect(page.get_by_role("list", name="Reasons")).not_to_be_empty()
     expect(page.get_by_role("region", name="CUDA diff")).to_contain_text("__global__")
+
+
+def test_a_recorded_run_says_so_and_has_the_library_and_its_rival(visit):
+    gpu = recordings.runs()["product"].run.gpu
+    visitor = visit("runs")
+    row = visitor.page.locator(".st-key-nt-row-product")
+    expect(row).to_contain_text(f"recorded on {gpu}")
+    row.get_by_role("button", name="Open").click()
+    expect(visitor.page.locator(".st-key-progress .legend")).to_contain_text(re.compile("Random.*cuBLAS"))
+    expect(visitor.page.locator(".nt-facts")).to_contain_text(f"recorded on {gpu}")
 
 
 def test_a_click_on_a_trial_opens_it_in_the_editor(visit, store):
