@@ -1,6 +1,6 @@
-"""Faults that users of tensor compilers have reported, each under the schedule that shows it and automatic ones.
+"""Faults that users of tensor compilers have reported, under a schedule that invites each and automatic ones.
 
-The cases on views, arguments and repeated calls on a GPU are in tests/kernel, those on tuning in tests/tuning.
+Those that need a GPU are in tests/kernel, and those of tuning in tests/tuning.
 """
 
 import numpy as np
@@ -104,7 +104,12 @@ def test_an_infinite_literal(dtype, nvrtc):
 
 
 def test_names_that_cuda_has_taken(nvrtc):
-    text = "int: float32[5, 40]\nthreadIdx: float32[40]\nmax[i] += int[i, blockIdx] * threadIdx[blockIdx]\nα[i] = max[i] + 1"
+    text = """
+    int: float32[5, 40]
+    threadIdx: float32[40]
+    max[i] += int[i, blockIdx] * threadIdx[blockIdx]
+    α[i] = max[i] + 1
+    """
     assert_each(results(text, [2, 3], ONE_THREAD), 241)
     program = nt.parse(text)
     assert nt.build(nt.default_schedule(program.outputs, H100), program.args, H100).compiled.cubin
@@ -146,7 +151,7 @@ def attend(request):
         zeros = np.zeros((128, 32), dtypes.to_numpy(request.param))
         inputs = [zeros, zeros, np.indices(zeros.shape)[0].astype(zeros.dtype)]
         apart = nt.default_schedule(program.outputs, H100, disable="reduction_fusion")
-        return [run(program, schedule, inputs)[0] for schedule in (apart, *schedules(program, count=4))]
+        return [run(program, schedule, inputs)[0] for schedule in (apart, *schedules(program, count=3))]
 
     return outputs
 

@@ -27,7 +27,7 @@ from nautilus.target import Target
 
 _MOST_REPEATED_NODES = 200  # that inlining may add by writing a formula out more than once
 _MOST_REPEATED_READS = 32  # of memory, for one element
-_MOST_INLINED_DEPTH = 100  # the rules add a little, and lowering time grows with it
+_MOST_INLINED_DEPTH, _MOST_INLINED_OPERATIONS = 100, 500  # lowering time grows with both
 _GLANCE = 32  # times fewer elements than there are
 _ENOUGH_THREADS = 16_384  # to keep a GPU busy without sharing reductions out
 _LONGEST_FUSED_ROW = 32_768  # when there are too few rows to fill the GPU
@@ -83,7 +83,9 @@ def _is_cheap_to_inline(stage: Stage, formula: Formula, formulas: Mapping[Stage,
     operations, copies = expr.measure(formula.term)[1], 0
     for reader in _readers(stage, formulas):
         own = formulas[reader]
-        places = [dict(zip(formula.axes, x.indices, strict=True)) for x in own.loads if x.source is stage.tensor]
+        places = [
+            dict(zip(formula.axes, x.indices, strict=True)) for x in own.loads if x.source is stage.tensor
+        ]
         copies += len(places)
         if formula.depth + own.depth > _MOST_INLINED_DEPTH:
             return False
@@ -93,7 +95,7 @@ def _is_cheap_to_inline(stage: Stage, formula: Formula, formulas: Mapping[Stage,
             reads = {expr.substitute(load, place) for load in formula.loads for place in places}
             if len(reads) > max(_MOST_REPEATED_READS, len(places)):
                 return False
-    return nodes * (copies - 1) <= _MOST_REPEATED_NODES
+    return operations <= _MOST_INLINED_OPERATIONS and nodes * (copies - 1) <= _MOST_REPEATED_NODES
 
 
 def _outgrows_its_readers(stage: Stage, formulas: Mapping[Stage, Formula]) -> bool:

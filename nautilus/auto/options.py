@@ -26,9 +26,10 @@ class Options:
     disable: Iterable[str] = ()
 
     def __post_init__(self) -> None:
-        names = [self.disable] if isinstance(self.disable, str) else list(self.disable or ())
+        given = self.disable or ()
+        names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         for name in names:
-            if name not in FEATURES:
+            if not isinstance(name, str) or name not in FEATURES:
                 raise ArgumentError(
                     f"There is no feature {name!r} to disable.", f"There are: {', '.join(FEATURES)}."
                 )

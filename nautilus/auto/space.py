@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
 
 from nautilus.analysis import estimate
 from nautilus.auto.fusion import rules_for, simplify
@@ -14,7 +15,7 @@ from nautilus.errors import ArgumentError, LimitError, ScheduleError
 from nautilus.ir.tensor import Tensor, in_order
 from nautilus.lower import lower
 from nautilus.schedule import Schedule
-from nautilus.target import Target, cuda
+from nautilus.target import Target, by_name
 
 Point = dict[str, Choice]
 _STARTS = 32
@@ -25,13 +26,14 @@ class Space:
     """A point sets each knob that has a choice. With several launches, names start with a stage."""
 
     def __init__(
-        self, outputs: Tensor | Iterable[Tensor], target: Target, options: Options | None = None
+        self, outputs: Tensor | Iterable[Tensor], target: Target | str | None, options: Options | None = None
     ) -> None:
-        self.target, self.options = target, options or Options()
+        self.target = target if isinstance(target, Target) else by_name(target)
+        self.options = options or Options()
         start = Schedule(outputs)
         simplify(start, self.options)
         self.outputs, self._first_steps = start.outputs, start.trace
-        self.rules = list(rules_for(start, target, self.options))[::-1]
+        self.rules = list(rules_for(start, self.target, self.options))[::-1]
         self.knobs = {
             self._name(rule, name): choices
             for rule in self.rules
@@ -124,20 +126,20 @@ class Space:
 
 def default_schedule(
     outputs: Tensor | Iterable[Tensor],
-    target: Target | None = None,
+    target: Target | str | None = None,
     *,
     tf32: bool = False,
     strict: bool = False,
     disable: Iterable[str] = (),
 ) -> Schedule:
     """A good schedule at once, with no measuring."""
-    space = Space(outputs, target or cuda(), Options(tf32, strict, disable))
+    space = Space(outputs, target, Options(tf32, strict, disable))
     return space.schedule(space.default())
 
 
 def sample_schedules(
     outputs: Tensor | Iterable[Tensor],
-    target: Target | None = None,
+    target: Target | str | None = None,
     count: int = 8,
     seed: int = 0,
     *,
@@ -146,11 +148,13 @@ def sample_schedules(
     disable: Iterable[str] = (),
 ) -> list[Schedule]:
     """Distinct legal schedules from the search space; fewer than `count` if it has no more."""
-    if not isinstance(count, int) or count < 0:
+    if not isinstance(count, Integral | int) or count < 0:
         raise ArgumentError(f"count must be a whole number, at least 0, not {count!r}.")
-    space = Space(outputs, target or cuda(), Options(tf32, strict, disable))
+    if not isinstance(seed, Integral | int):
+        raise ArgumentError(f"seed must be a whole number, not {seed!r}.")
+    space = Space(outputs, target, Options(tf32, strict, disable))
     found: dict[str, Schedule] = {}
-    for point, _ in space._lowering(space.sample(2 * count + 4, seed)) if count else ():
+    for point, _ in space._lowering(space.sample(2 * count + 4, int(seed))) if count else ():
         schedule = space.schedule(point)
         found.setdefault(schedule.to_python(), schedule)
         if len(found) == count:

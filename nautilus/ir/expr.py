@@ -11,11 +11,14 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 from nautilus.ir import dtypes
 from nautilus.ir.dtypes import Number
 from nautilus.ir.index import Atom, Computed, Index, IndexLike, Var, index
 from nautilus.ir.node import Expr
+
+MAX_DEPTH = 220  # passes recurse on expressions, at up to four of Python's 1,000 frames a level
 
 ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "mod", "pow", "neg", "abs", "max", "min")
 BITWISE = ("bitand", "bitor", "bitxor", "shl", "shr")
@@ -279,6 +282,21 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             seen.add(node)
             stack.append((node, True))
             stack += [(child, False) for child in reversed(node.children)]
+
+
+_MEASURES: WeakKeyDictionary[Expr, tuple[int, int]] = WeakKeyDictionary()
+
+
+def measure(value: Expr) -> tuple[int, int]:
+    """Depth and operations, subscripts included, with a value counted each time that it is used."""
+    if value not in _MEASURES:
+        parts = value.children
+        if isinstance(value, Index):
+            parts += tuple(operand for atom, _ in value.terms for operand in atom.operands)
+        below = list(map(measure, parts))
+        depth = max((depth + 1 for depth, _ in below), default=0)
+        _MEASURES[value] = depth, bool(below) + sum(operations for _, operations in below)
+    return _MEASURES[value]
 
 
 def loads(*roots: Expr) -> list[Load]:

@@ -353,7 +353,10 @@ def _remainder(x: Index, n: int) -> Index:
         return rest - rest.lo // n * n
     for atom, weight in rest.terms:
         if isinstance(atom, Remainder) and atom.divisor * weight % n == 0:  # a % (n * k) % n = a % n
-            return (rest + (atom.operand - atom) * weight) % n
+            merged = rest + (atom.operand - atom) * weight
+            if merged.dtype != "int32":  # weights multiply with each level of nesting
+                merged = linear(((inner, factor % n) for inner, factor in merged.terms), merged.offset)
+            return merged % n
     if digit := _common_digit(rest, n):  # (a * g + b) % (g * m) = a % m * g + b, for 0 <= b < g
         g, high, low = digit
         return high % (n // g) * g + low

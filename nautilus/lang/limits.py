@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 from nautilus.errors import LimitError
-from nautilus.ir.index import Index
+from nautilus.ir import expr
 from nautilus.ir.node import Expr
 
 MAX_CHARACTERS = 200_000
 MAX_TENSORS = 256
+MAX_DEPTH = expr.MAX_DEPTH
 MAX_RANK = 16  # also the most axes of one reduction
 MAX_ELEMENTS = 2**48
 MAX_CONSTANT_BITS = 1000  # so that every whole constant converts to a float
 MAX_OPERATIONS = 10_000  # of one formula, with a value counted each time that it is used
-MAX_DEPTH = 220  # passes recurse on expressions, at up to four of Python's 1,000 frames a level
 
 _SPLIT_IT = "Give a part of it a tensor of its own, or write it as a reduction."
-_MEASURES: WeakKeyDictionary[Expr, tuple[int, int]] = WeakKeyDictionary()
 
 
 def too_deep() -> LimitError:
@@ -29,24 +27,12 @@ def too_long() -> LimitError:
 
 
 def checked(value: Expr) -> Expr:
-    depth, operations = _measure(value)
+    depth, operations = expr.measure(value)
     if depth > MAX_DEPTH:
         raise too_deep()
     if operations > MAX_OPERATIONS:
         raise too_long()
     return value
-
-
-def _measure(value: Expr) -> tuple[int, int]:
-    """Depth and operations. Operands were measured when they were built, so this seldom recurses."""
-    if value not in _MEASURES:
-        parts = value.children
-        if isinstance(value, Index):
-            parts += tuple(operand for atom, _ in value.terms for operand in atom.operands)
-        below = [_measure(part) for part in parts]
-        depth = max((depth + 1 for depth, _ in below), default=0)
-        _MEASURES[value] = depth, bool(below) + sum(operations for _, operations in below)
-    return _MEASURES[value]
 
 
 def check_text_size(characters: int) -> None:

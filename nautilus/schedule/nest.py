@@ -13,6 +13,7 @@ from nautilus.ir.tensor import Tensor
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.placement import Placed, Placement, place
 from nautilus.schedule.schedule import Schedule
+from nautilus.schedule.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ def _stage_lines(launch: Placement, placed: Placed, depth: int) -> Iterator[Nest
         note = f"  # {shape} in {'shared memory' if stage.scope == 'shared' else 'registers'}{share}"
         note += ", running on from tile to tile" * stage.rolls
         note += f", {sharing}" if instruction and not placed.vars else ""
+        note += "".join(f", {remark}" for remark in _storage_remarks(stage))
+    elif stage.resident_blocks > 1:
+        note = f"  # with registers for {stage.resident_blocks} blocks on a multiprocessor"
     for loop, var in placed.vars.items():
         if placed.region and loop.axis and var.extent == 1 and not stage.claim_on(loop):
             continue  # the tile does not extend along this axis
@@ -56,6 +60,15 @@ def _stage_lines(launch: Placement, placed: Placed, depth: int) -> Iterator[Nest
     yield NestLine(depth, _statement(placed) + note, stage.origin())
 
 
+def _storage_remarks(stage: Stage) -> Iterator[str]:
+    if stage.storage_order:
+        yield f"stored as [{', '.join(stage.axis[axis].name for axis in stage.storage_order)}]"
+    if stage.row_padding:
+        yield f"rows padded by {stage.row_padding}"
+    if stage.swizzle_bytes != 0:
+        yield "swizzled"
+
+
 def _remark(loop: Loop, sharing: str) -> str:
     if loop.pipeline_stages > 1:
         return f"pipelined, {loop.pipeline_stages} stages{', by a producer warp' * loop.has_producer}"
@@ -63,7 +76,7 @@ def _remark(loop: Loop, sharing: str) -> str:
 
 
 def _statement(placed: Placed) -> str:
-    stage, formula = placed.stage, placed.stage.formula
+    stage, formula = placed.stage, placed.stage.schedule.expanded()[placed.stage]
 
     def renamed(node: Expr) -> Expr | None:
         if isinstance(node, Load) and isinstance(node.source, Tensor):

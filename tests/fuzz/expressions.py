@@ -1,14 +1,18 @@
-"""Families of random programs. Each function takes a `random.Random` and a bound on the work, and gives text."""
+"""Families of random programs. Each takes a `random.Random` and a bound on the work, and gives text."""
 
 import math
 
 from nautilus import analysis, lang
-from nautilus.errors import DefinitionError
+from nautilus.errors import DefinitionError, LimitError
 from nautilus.lang.gallery import samples
 from tests.operators import OPERATORS
 from tests.writer import EXTENTS, write_program
 
-AWKWARD = (1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 31, 32, 33, 40, 63, 64, 65, 72, 96, 127, 128, 129, 136, 257, 520, 1031)  # fmt: skip
+AWKWARD = (
+    1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 31, 32, 33, 40, 63, 64, 65, 72, 96, 127, 128, 129, 136, 257, 520,
+    1031,
+)  # fmt: skip
+LARGE = (1, 3, 8, 17, 64, 100, 128, 257, 1000, 1024, 4096, 4097, 50_257, 70_000, 1 << 20, 10_000_019)
 _EPILOGUES = (
     "{}",
     "{}",
@@ -24,10 +28,17 @@ def arbitrary(draws, work):
     return write_program(draws, max_work=work, extents=extents)
 
 
-def familiar(draws, work):
+def large(draws, work):
+    """Too large to emulate."""
+    if draws.random() < 0.4:
+        return write_program(draws, max_work=1 << 34, extents=LARGE[:-1])
+    return familiar(draws, work, LARGE)
+
+
+def familiar(draws, work, extents=(0, *AWKWARD, *AWKWARD)):
     """A sample, or an operator that users bring."""
     texts = [sample.text for sample in samples()] + [text for _, text in OPERATORS.values()]
-    return resized(draws.choice(texts), draws, work, (0, *AWKWARD, *AWKWARD))
+    return resized(draws.choice(texts), draws, work, extents)
 
 
 def attention(draws, work):
@@ -99,17 +110,20 @@ def resized(text, draws, work, extents=AWKWARD, **fixed):
     """With other values for the text's sizes: as large as happens to stay within `work` operations."""
     names = [name for name, value in lang.parse(text).sizes.items() if isinstance(value, int)]
     sizes = {name: draws.choice(extents) for name in names if name not in fixed}
-    for _ in range(30):
+    for _ in range(60):
         try:
             program = lang.parse(text, **sizes, **fixed)
         except DefinitionError:  # such as the interior of a grid of one row
             sizes = {name: size + 1 for name, size in sizes.items()}
+            continue
+        except LimitError:
+            sizes = {name: size // 2 + 1 for name, size in sizes.items()}
             continue
         excess = max(analysis.workload(program).flops, *(tensor.size for tensor in program.tensors)) / work
         if excess <= 1:
             break
         for _ in range(math.ceil(math.log(excess, 3))):
             largest = max(sizes, key=sizes.get)
-            smaller = [extent for extent in AWKWARD if sizes[largest] / 4 <= extent < sizes[largest]]
-            sizes[largest] = draws.choice(smaller or [1])
+            smaller = [extent for extent in AWKWARD + LARGE if extent < sizes[largest]]
+            sizes[largest] = draws.choice(sorted(set(smaller))[-5:] or [1])
     return lang.to_notation(program)

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from nautilus import target
 from nautilus.lower import lower
-from tests.fuzz import cases
-from tests.kernels import assert_right
+from tests.fuzz import cases, expressions
+from tests.kernels import assert_right, verified
 from tests.programs import programs
 
 SCALE = int(os.environ.get("NAUTILUS_FUZZ", "1"))
@@ -84,3 +84,17 @@ def test_operators_at_awkward_sizes(mode, examples, targets, features, drawn):
 
     run()
     assert features <= drawn.keys()
+
+
+def test_the_space_of_a_large_program_holds_only_schedules_that_lower():
+    @fuzz(40)
+    @given(seeds, st.sampled_from(TARGETS))
+    def run(seed, gpu):
+        draws = random.Random(seed)
+        case = cases.schedule_for(
+            expressions.large(draws, 1e13), gpu, "sampled", cases.any_options(draws), draws
+        )
+        note(str(case))
+        verified(lower(case.schedule, case.program.args, gpu))
+
+    run()

@@ -1,0 +1,70 @@
+"""How long a candidate takes to go from knob values to Thread IR, and that larger tensors add nothing.
+
+python benchmarks/lowering.py
+"""
+
+import statistics
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from nautilus import lang
+from nautilus.auto import Space
+from nautilus.auto.space import Point
+from nautilus.ir.tensor import Program
+from nautilus.lower import lower
+from nautilus.schedule import Schedule
+from nautilus.target import cuda
+
+TARGET = cuda("h100")
+MOST_MILLISECONDS, MOST_GROWTH = 100, 1.5
+CANDIDATES, REPEATS, SCALE = 7, 2, 16
+
+# Each sample, with the sizes that are made larger.
+OPERATORS = {
+    "gemm": "M N K",
+    "gemm_bf16": "M N K",
+    "conv2d": "N C F",
+    "conv2d_bf16": "N C F",
+    "softmax": "M",
+    "layernorm": "M",
+    "transpose": "M N",
+    "stencil": "M N",
+    "attention_causal": "B T",
+}
+
+
+def milliseconds(program: Program, space: Space, point: Point) -> float:
+    """The same steps, replayed on `program` and lowered. Processor time, so that other jobs do not count."""
+    steps, times = space.schedule(point).to_json(), []
+    for _ in range(REPEATS):
+        started = time.process_time()
+        lower(Schedule.from_json(program.outputs, steps), program.args, TARGET)
+        times.append(1000 * (time.process_time() - started))
+    return min(times)
+
+
+def main() -> int:
+    print(f"Median of {CANDIDATES} candidates, in ms: as the sample stands, and with sizes × {SCALE}.")
+    missed = False
+    for name, scaled in OPERATORS.items():
+        path = ROOT / "sample_ops" / f"{name}.nt"
+        usual = lang.read_program(path, {})
+        large = lang.read_program(path, {size: usual.sizes[size] * SCALE for size in scaled.split()})
+        space = Space(usual.outputs, TARGET)
+        points = space.sample(CANDIDATES)
+        first, second = (
+            statistics.median(milliseconds(program, space, point) for point in points)
+            for program in (usual, large)
+        )
+        miss = first > MOST_MILLISECONDS or second > first * MOST_GROWTH
+        missed |= miss
+        print(f"{name:18}{first:7.1f}{second:7.1f}{'  missed' * miss}", flush=True)
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
