@@ -37,6 +37,10 @@ from nautilus.tuning.site import gpu_reserved
 DATA = Path(__file__).with_name("measured_schedules.json.xz")
 # At any sizes. Every other operator is held out.
 FITTING = ("gemm", "gemm_bf16", "softmax", "transpose", "depthwise", "column_sum", "gemv")
+LIMITS = {  # within which a constant still means what its name says
+    "issue_efficiency": (0.5, 1), "dram_efficiency": (0.5, 1), "l2_efficiency": (0.5, 1.5),
+    "wait_overlap": (1, 8), "block_latency": (100, 3000),
+}  # fmt: skip
 DRAWN, STARTS, COMPARED = 32, 8, 64
 
 
@@ -163,9 +167,7 @@ def report(operators: Sequence[Operator]) -> None:
         chosen = [pair for pair in scores if (pair[0].problem.title in FITTING) == fitted]
         if not chosen:
             continue
-        print(
-            f"\n| {title} | Schedules | Quartiles apart | Rank correlation | Typical error | Default ÷ tuned |"
-        )
+        print(f"\n| {title} | Schedules | Quartiles apart | Rank correlation | Typical error | Default |")
         print("| --- | --- | --- | --- | --- | --- |")
         for operator, each in chosen:
             share = f"{each.default_share:.2f}" if each.default_share else "not recorded"
@@ -196,6 +198,7 @@ def fit_counts(
 ) -> Constants:
     """Least squares on the logarithm of time. Errors within an operator weigh more than its common one."""
     start = np.log(astuple(FITTED))
+    limits = np.log([LIMITS.get(constant.name, (1e-3, 1e5)) for constant in fields(Constants)]).T
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
         constants, parts = Constants(*np.exp(logarithms).tolist()), [0.1 * (logarithms - start)]
@@ -205,7 +208,9 @@ def fit_counts(
             parts.append(errors - 0.5 * np.median(errors))
         return np.concatenate(parts)
 
-    best = least_squares(residuals, start, loss="soft_l1", f_scale=0.05, max_nfev=15, diff_step=1e-3)
+    best = least_squares(
+        residuals, start, bounds=limits, loss="soft_l1", f_scale=0.05, max_nfev=15, diff_step=1e-3
+    )
     return Constants(*(float(f"{value:.3g}") for value in np.exp(best.x)))
 
 

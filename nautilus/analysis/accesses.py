@@ -174,7 +174,11 @@ def as_compiled(access: Access) -> tuple[float, Index, int]:
                 rest = offset - var * weight
                 if var in rest.vars or any(var in guard.vars for guard in access.guards):
                     continue
-                joined = math.gcd(var.extent * width, rest.alignment * access.element_bytes, CHUNK_BYTES)
+                if var.extent * width > 2 * CHUNK_BYTES:  # of a long run, only the ends can be out of line
+                    rest, run = rest - rest.offset % (CHUNK_BYTES // access.element_bytes), 0
+                else:
+                    run = var.extent * width
+                joined = math.gcd(run, rest.alignment * access.element_bytes, CHUNK_BYTES)
                 if joined > width:
                     issued, offset, width = issued * width / joined, rest, joined
     return issued * site.trips / max(trips, 1), offset, width

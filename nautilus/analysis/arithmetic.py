@@ -122,13 +122,13 @@ class _Tally:
         fused = set() if self.strict else {_product_in(node) for node in sums}
         on_data: set[Expr] = set()
         for node in nodes:
-            if isinstance(node, Load | Named) or not on_data.isdisjoint(node.children):
+            if _may_change(node, statement) or not on_data.isdisjoint(node.children):
                 on_data.add(node)
             match node:
                 case Op() if node in on_data:
                     self.add(operator_cost(node, node in fused), site.trips * share)
                 case Op():
-                    self.once(node, operator_cost(node), node.vars, site, share)
+                    self.once(node, operator_cost(node, node in fused), node.vars, site, share)
                 case Load(Buffer() as buffer, (offset,)):
                     self.address(buffer, offset, site, share)
                 case Index():
@@ -165,6 +165,13 @@ class _Tally:
             copies = site.rolled[-1].copies if site.rolled else 1
             cost = {"integer": (2 if buffer.scope == "global" else 1) / copies}
             self.once((buffer, moving), cost, moving.vars, site, share)
+
+
+def _may_change(node: Expr, statement: Statement) -> bool:
+    """From one iteration to the next. A lone register that is only read, such as a row's mean, does not."""
+    if isinstance(node, Load) and isinstance(statement, Store) and isinstance(node.source, Buffer):
+        return bool(node.vars) or node.source is statement.buffer or node.source.scope != "local"
+    return isinstance(node, Load | Named)
 
 
 def _product_in(total: Op) -> Expr | None:

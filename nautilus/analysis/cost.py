@@ -37,31 +37,31 @@ LIMITERS = {
     "blocks": "the rate at which blocks start",
     "launch": "the cost of a launch",
 }
+_L2_WRITE = 2  # the cost of a sector written, in sectors read
 _ARITHMETIC_LATENCY = 4
 
 
 @dataclass(frozen=True)
 class Constants:
-    """All that the model does not take from the target. Latencies are in cycles."""
+    """As `benchmarks/cost_model.py fit` gives them. Latencies are in cycles, and are what a warp sees."""
 
-    launch_us: float = 1.4
-    block_start: float = 158  # cycles between two blocks on one SM
-    block_latency: float = 500  # from the end of a block to the first work of the one in its place
-    l2_latency: float = 350
-    dram_latency: float = 800
-    shared_latency: float = 30
-    barrier_latency: float = 40
-    lone_issue: float = 1.3  # cycles an instruction, for a warp that has a scheduler to itself
-    issue_efficiency: float = 0.87
-    l2_efficiency: float = 1.0
-    dram_efficiency: float = 0.95
-    dram_write: float = 1.1  # the cost of a byte written, in bytes read
-    line_cycles: float = 1.0  # for L1 to serve one line of global memory
-    spill_accesses: float = 0.5  # to each spilled register, in an iteration of the main loop
+    launch_us: float = 0.88
+    block_start: float = 155  # cycles between two blocks on one SM
+    block_latency: float = 398  # from the end of a block to the first work of the one in its place
+    l2_latency: float = 329
+    dram_latency: float = 443
+    shared_latency: float = 22.5
+    barrier_latency: float = 55.7
+    lone_issue: float = 1.48  # cycles an instruction, for a warp that has a scheduler to itself
+    issue_efficiency: float = 0.84
+    l2_efficiency: float = 1.15
+    dram_efficiency: float = 0.903
+    dram_write: float = 1.12  # the cost of a byte written, in bytes read
+    spill_accesses: float = 0.057  # to each spilled register, in an iteration of the main loop
     # Exponents of the norms that join times: 1 adds them, and ∞ takes the longest.
-    pipe_overlap: float = 3.0
-    wait_overlap: float = 2.0
-    memory_overlap: float = 4.0
+    pipe_overlap: float = 2.76
+    wait_overlap: float = 1.7
+    memory_overlap: float = 7.13
 
 
 FITTED = Constants()
@@ -152,35 +152,35 @@ class _Wave:
     ) -> None:
         self.launch, self.target, self.cold, self.constants = launch, target, cold, constants
         self.resident = -(-blocks // target.sm_count)
-        self.on_sm, self.on_gpu = (
-            self.resident / launch.blocks,
-            blocks / launch.blocks,
-        )  # shares of the totals
+        self.on_sm = self.resident / launch.blocks  # the share of the launch's totals
+        self.on_gpu = blocks / launch.blocks
         self.warps_a_scheduler = -(-self.resident * launch.warps // SCHEDULERS_PER_SM)
         self.all_warps = launch.blocks * launch.warps
         spilled = launch.spilled_bytes / REGISTER_BYTES * self.all_warps
         self.spills = spilled * (2 + constants.spill_accesses * (launch.main_loop_trips - 1))
-        self.l2_bytes = launch.l2_bytes + launch.spilled_bytes * launch.threads * launch.blocks
 
     def cycles(self) -> tuple[float, dict[str, float]]:
         """The wave's, and those that each of LIMITERS would need alone."""
         constants, waits = self.constants, self.launch.waits
         pipes, l1, shared_out = self.pipes(), self.l1(), self.memory()
         short, long, round_trip = self.short_waits(), self.long_waits(), self.round_trip()
-        core = self.with_waits(max(pipes.values()), self.warps_a_scheduler, short)
-        busy = _norm((core, l1, waits.prefetched_trips * round_trip), constants.pipe_overlap)
+        issuing = max(pipes.values())
+        one_warp = issuing / self.warps_a_scheduler
+        core = self.with_waits(issuing, one_warp, short)
+        fetching = waits.prefetched_trips * round_trip
+        busy = _norm((core, l1, fetching), constants.pipe_overlap)
         # Barriers keep a block's warps in step, so that they all wait at once.
         apart = self.resident if waits.barriers else max(self.resident, self.warps_a_scheduler)
-        on_sm = self.with_waits(busy, apart, long)
+        alone = self.with_waits(max(issuing / apart, one_warp), one_warp, short)
+        on_sm = self.with_waits(busy, _norm((alone, l1 / apart, fetching), constants.pipe_overlap), long)
         memory = max(shared_out["l2"], shared_out["dram"])
         total = _norm((on_sm, memory, shared_out["blocks"]), constants.memory_overlap)
-        latency = max(short + long, waits.prefetched_trips * round_trip)
+        latency = max(short + long, fetching)
         return total, {**pipes, "l1": l1, **shared_out, "latency": latency}
 
-    def with_waits(self, busy: float, workers: int, waits: float) -> float:
-        """Workers share `busy` evenly. While one of them waits, the others do their part."""
-        own = busy / workers
-        return own + _norm((busy - own, waits), self.constants.wait_overlap)
+    def with_waits(self, busy: float, own: float, waits: float) -> float:
+        """Of `busy`, one worker does `own`. While it waits, the others can do the rest."""
+        return own + _norm((max(busy - own, 0), waits), self.constants.wait_overlap)
 
     def pipes(self) -> dict[str, float]:
         launch, rates = self.launch, lanes(self.target)
@@ -194,18 +194,19 @@ class _Wave:
 
     def l1(self) -> float:
         launch = self.launch
-        lines = launch.total("wavefronts", "global")
-        others = launch.total("wavefronts") - lines + launch.instructions.get("shuffle", 0) + self.spills
-        return (lines * self.constants.line_cycles + others) * self.on_sm
+        return (launch.total("wavefronts") + launch.instructions.get("shuffle", 0) + self.spills) * self.on_sm
 
     def memory(self) -> dict[str, float]:
         """With the starting of blocks, which is likewise outside the SM."""
-        target, constants = self.target, self.constants
+        launch, target, constants = self.launch, self.target, self.constants
+        spilled = launch.spilled_bytes * launch.threads * launch.blocks
         l2_rate = target.l2_gb_per_s * constants.l2_efficiency / target.clock_ghz
         dram_rate = target.dram_gb_per_s * constants.dram_efficiency / target.clock_ghz
-        dram = sum(flow.dram * (constants.dram_write if flow.writes else 1) for flow in self.launch.flows)
+        dram = sum(flow.dram * (constants.dram_write if flow.writes else 1) for flow in launch.flows)
+        written = sum(flow.l2 for flow in launch.flows if flow.writes) + spilled
+        l2 = sum(flow.l2 for flow in launch.flows if not flow.writes) + written * _L2_WRITE
         return {
-            "l2": self.l2_bytes * max(self.on_sm / SM_BYTES_PER_CYCLE, self.on_gpu / l2_rate),
+            "l2": l2 * max(self.on_sm / SM_BYTES_PER_CYCLE, self.on_gpu / l2_rate),
             "dram": dram * self.cold * self.on_gpu / dram_rate,
             "blocks": self.resident * constants.block_start,
         }

@@ -49,13 +49,24 @@ def _cover(digits: list[tuple[int, float]], run: int, granule: int) -> tuple[flo
     """How many elements the digits reach, and the distance from the first to past the last."""
     count = span = float(run)
     dense = True
-    for stride, steps in reversed(digits):
+    for stride, steps in _runs(digits):
         if dense and stride > max(span, granule):
             count, dense = math.ceil(count / granule) * granule, False
         reach = span + stride * (steps - 1)
         count = reach if dense else min(count * steps, reach if stride >= span else count * reach / span)
         span = reach
     return (math.ceil(count / granule) * granule if dense else count), span
+
+
+def _runs(digits: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """From the smallest stride up. A digit that steps along the one below it only makes that one longer."""
+    runs: list[tuple[int, float]] = []
+    for stride, steps in reversed(digits):
+        if runs and stride % runs[-1][0] == 0 and stride <= runs[-1][0] * runs[-1][1]:
+            below, length = runs.pop()
+            stride, steps = below, length + (steps - 1) * (stride // below)
+        runs.append((stride, steps))
+    return runs
 
 
 def _values(atom: Atom, running: Extents) -> tuple[float, int]:

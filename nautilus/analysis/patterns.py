@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,11 +13,11 @@ from nautilus.analysis.accesses import Access, AccessCount, accesses_at, as_comp
 from nautilus.analysis.sampling import Sampler, depends_on_data, points
 from nautilus.analysis.sites import sites_of
 from nautilus.errors import ArgumentError
-from nautilus.ir.index import Var
+from nautilus.ir.index import Var, index
 from nautilus.ir.names import Namer
 from nautilus.ir.thread import Launch
 
-_TRIED_POINTS = 64
+_TRIED_POINTS, _TRIED_ENDS = 128, 7
 
 
 @dataclass(frozen=True)
@@ -95,17 +96,19 @@ class AccessPattern:
         return WarpAccess(tuple(block), warp, iteration, lanes, sectors, least, ())
 
     def example(self) -> WarpAccess:
-        """An early warp and iteration with the most lanes taking part."""
-        counters = points(self.loops.values(), _TRIED_POINTS)
-        tries = len(next(iter(counters.values()), [0]))
-        best = self.warp()
-        for number in range(max(tries, self.warps)):
-            if len(best.lanes) == min(self._sampler.warp_size, self._sampler.launch.threads):
-                break
-            iteration = {name: int(counters[var][number % tries]) for name, var in self.loops.items()}
-            other = self.warp(number % self.warps, iteration=iteration)
-            best = other if len(other.lanes) > len(best.lanes) else best
-        return best
+        """The first warp, block and iteration found in which the most lanes take part."""
+        access, sampler = self._access, self._sampler
+        variables = (*sampler.launch.block_index, *self.loops.values())
+        tried = points(variables, _TRIED_POINTS)
+        ends = np.array(list(itertools.product((0, 1), repeat=min(len(variables), _TRIED_ENDS))))
+        for number, var in enumerate(variables):  # where masks make a path of its own
+            tried[var] = np.concatenate([ends[:, number % ends.shape[1]] * var.hi, tried[var]])
+        point = {var: values[:, None, None] for var, values in tried.items()}
+        warps = np.tile(np.arange(self.warps), (len(tried[variables[0]]), 1))
+        busy = sampler.lanes(index(0), access.guards, warps, point)[1].sum(axis=2)
+        at, warp = divmod(int(busy.argmax()), self.warps)
+        block = [int(tried[var][at]) for var in sampler.launch.block_index]
+        return self.warp(warp, block, {name: int(tried[var][at]) for name, var in self.loops.items()})
 
 
 def access_patterns(launch: Launch, warp_size: int = 32) -> list[AccessPattern]:

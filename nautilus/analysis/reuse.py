@@ -16,8 +16,10 @@ from nautilus.analysis.accesses import Access, AccessCount
 from nautilus.analysis.banks import SECTOR_BYTES
 from nautilus.analysis.footprint import Extents, footprint
 from nautilus.analysis.sites import Loop
-from nautilus.ir.index import Var
+from nautilus.ir.expr import Op
+from nautilus.ir.index import Atom, Computed, Index, Var
 from nautilus.ir.layout import CHUNK_BYTES
+from nautilus.ir.node import Expr
 from nautilus.ir.thread import Buffer, Launch
 from nautilus.target import Target
 
@@ -41,6 +43,11 @@ def usable_l2(target: Target) -> float:
     return target.l2_bytes * _USABLE_L2
 
 
+def overflow(needed: float, capacity: float) -> float:
+    """The share that a cache has lost by the time it is wanted again. Eviction is not strictly by age."""
+    return min(max(needed / capacity - 1, 0), 1)
+
+
 def flows(launch: Launch, counts: Sequence[AccessCount], target: Target, blocks_per_sm: int) -> list[Flow]:
     groups: dict[tuple[Buffer, bool], list[AccessCount]] = defaultdict(list)
     for count in counts:
@@ -52,7 +59,7 @@ def flows(launch: Launch, counts: Sequence[AccessCount], target: Target, blocks_
     resident = max(min(blocks_per_sm, -(-blocks // target.sm_count)), 1)
     threads = {var: var.extent for var in launch.thread_index}
     l1_bytes = (target.shared_per_sm + _L1_BEYOND_SHARED) / resident - launch.shared_bytes
-    l1 = _Cache(launch, streams, threads, l1_bytes)
+    l1 = _Cache(launch, streams, threads, max(l1_bytes, SECTOR_BYTES))
     l2 = _Cache(launch, streams, threads | _wave(launch, resident * target.sm_count), usable_l2(target))
     everything = _Cache(launch, streams, threads | _wave(launch, blocks), math.inf)
 
@@ -65,6 +72,9 @@ def flows(launch: Launch, counts: Sequence[AccessCount], target: Target, blocks_
         else:
             bypass = all(count.access.asynchronous and count.width >= CHUNK_BYTES for count in group)
             to_sm = in_sectors if bypass else min(in_sectors, l1.misses(buffer))
+            same_for_all = all(count.access.offset.vars.isdisjoint(launch.block_index) for count in group)
+            if same_for_all and not bypass and buffer.nbytes <= l1.capacity * resident / 2:
+                to_sm *= min(target.sm_count / blocks, 1)  # it stays in L1 from one block to the next
             once = min(everything.misses(buffer), _whole_sectors(buffer))
             dram = min(to_sm, once if l2.keeps(()) else max(once, l2.misses(buffer)))
         found.append(Flow(buffer.name, writes, requested, in_sectors, to_sm, dram))
@@ -89,6 +99,7 @@ class _Stream:
     """Reads that differ only by constants, such as a stencil's."""
 
     access: Access
+    offset: Index
     shifts: frozenset[int]
 
     def bytes(self, together: Extents, depth: int) -> float:
@@ -96,15 +107,26 @@ class _Stream:
         access = self.access
         running = {**together, **{loop.counter: loop.counter.extent for loop in access.site.loops[depth:]}}
         granule = SECTOR_BYTES // access.element_bytes
-        elements = footprint(access.offset, running, self.shifts, access.elements, granule)
+        elements = footprint(self.offset, running, self.shifts, access.elements, granule)
         return min(elements * access.element_bytes, _whole_sectors(access.buffer))
 
 
 def _streams(accesses: Iterable[Access]) -> list[_Stream]:
-    alike: dict[Hashable, list[Access]] = defaultdict(list)
+    alike: dict[Hashable, list[tuple[Access, Index]]] = defaultdict(list)
     for access in accesses:
-        alike[access.buffer, access.offset.terms, access.site.loops, access.elements].append(access)
-    return [_Stream(group[0], frozenset(each.offset.offset for each in group)) for group in alike.values()]
+        offset = access.offset.replace(_unclamped)
+        alike[access.buffer, offset.terms, access.site.loops, access.elements].append((access, offset))
+    return [_Stream(*group[0], frozenset(at.offset for _, at in group)) for group in alike.values()]
+
+
+def _unclamped(atom: Atom) -> Index | None:
+    """`min(max(x, 0), n)` is x but at the edges."""
+    if not isinstance(atom, Computed):
+        return None
+    value: Expr = atom.value
+    while isinstance(value, Op) and value.name in ("min", "max"):
+        value = max(value.operands, key=lambda operand: len(operand.vars))
+    return value if isinstance(value, Index) else None
 
 
 class _Cache:
@@ -122,20 +144,21 @@ class _Cache:
 
     def misses(self, buffer: Buffer) -> float:
         own = [stream for stream in self.streams if stream.access.buffer is buffer]
-        if self.keeps(()):
-            return self._union(own, 0) * self.rounds
+        kept, lost = self._union(own, 0), overflow(self._union(self.streams, 0), self.capacity)
+        if not lost:
+            return kept * self.rounds
         total = 0.0
         for stream in own:
             loops = stream.access.site.loops
             depth = next((d for d in range(len(loops)) if self.keeps(loops[: d + 1])), len(loops))
             total += stream.bytes(self.together, depth) * math.prod(x.counter.extent for x in loops[:depth])
-        return total * self.rounds
+        return (lost * total + (1 - lost) * kept) * self.rounds
 
     def _union(self, streams: Sequence[_Stream], depth: int) -> float:
         """Streams that start at the same place in each block count as passes over the same data."""
         largest: dict[Hashable, float] = defaultdict(float)
         for stream in streams:
-            start = stream.access.offset.part(lambda atom: atom.vars <= set(self.launch.block_index))
+            start = stream.offset.part(lambda atom: atom.vars <= set(self.launch.block_index))
             key = stream.access.buffer, start
             largest[key] = max(largest[key], stream.bytes(self.together, depth))
         return sum(largest.values())

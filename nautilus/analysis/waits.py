@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from nautilus.analysis.accesses import Access, AccessCount
 from nautilus.analysis.sampling import Sampler
 from nautilus.analysis.sites import Site
-from nautilus.ir import expr
+from nautilus.ir import dtypes, expr, thread
 from nautilus.ir.instructions import BulkLoad, LoadMatrices, WarpMultiply
 from nautilus.ir.thread import Barrier, Buffer, Copy, Store, Wait
 
 _REGISTERS_IN_FLIGHT = 32  # the most that the compiler gives to reads whose values it has no place for yet
+_BRANCHING = ("div", "sqrt", "pow", "sin", "cos", "mod", "floordiv")
 _SHUFFLE_STEPS, _MULTIPLY_STEPS = 7, 8  # a shuffle and an mma.sync take as long as this many additions
 
 
@@ -47,9 +48,12 @@ def count_waits(
             stretches[key].append((access, count))
     trips = {"global": 0.0, "prefetched": 0.0, "shared": 0.0}
     in_flight = 0.0
+    branching = {site.rolled for site in sites if site.rolled and _branches(site)}
     for members in stretches.values():
         first, lead = members[0][0], _lead(members[0][0], sites, accesses)
         times = max(_repeats(access.site) * _reach(access, sampler) for access, _ in members)
+        if first.buffer.scope == "global" and first.site.rolled in branching:
+            times = max(times, *(count.requests / warps for _, count in members))
         registers = sum(
             count.requests / warps * max(count.width / 4, 1)
             for access, count in members
@@ -65,6 +69,17 @@ def count_waits(
     )
     chained = sum(_chain(site) * sampler.share(site.guards).warps for site in sites)
     return Waits(trips["global"], trips["prefetched"], trips["shared"], barriers, chained, in_flight)
+
+
+def _branches(site: Site) -> bool:
+    """These operators have a slow path for rare operands, and no read is moved across the branch to it."""
+    counters = {loop.counter for loop in site.loops}
+    for node in expr.walk(*thread.expressions_of(site.statement)):
+        if isinstance(node, expr.Op) and node.name in _BRANCHING and node.dtype in dtypes.FLOATS:
+            by_constant = expr.constant_value(node.operands[-1]) is not None
+            if node.vars & counters and not by_constant:
+                return True
+    return False
 
 
 def _repeats(site: Site) -> float:

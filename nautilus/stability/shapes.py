@@ -75,8 +75,9 @@ def shapes(subject: Subject, lab: Lab) -> Findings:
     unrun = [trial for trial in trials if trial.emulator == trial.gpu == "not run" and not trial.failure]
     builds = lab.on_cpu("Compiling the largest shapes", tasks.build, [(trial.case,) for trial in unrun])
     for trial, built in zip(unrun, builds, strict=True):
-        trial.record(built)
-        if not isinstance(built, Failure):
+        if isinstance(built, Failure):
+            trial.emulator = trial.record(built)
+        else:
             trial.detail = f"It {'compiles' if built.binary else 'lowers'}, but is too large to run here."
     return _findings(trials, lab)
 
