@@ -11,6 +11,7 @@ import time
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -126,8 +127,8 @@ def test_a_wheel_with_no_cuda_does_all_but_compile_and_time(machine, port, brows
 
 
 def test_a_git_url_with_cuda_12_compiles(machine, port, browser):  # noqa: F811
-    """It installs the last commit."""
-    machine.install(f"nautilus-compiler[cuda12] @ git+{ROOT.as_uri()}")
+    """It installs the last commit. Older releases of pip take no URL without a host."""
+    machine.install(f"nautilus-compiler[cuda12] @ git+file://localhost{quote(str(ROOT))}")
     assert_commands_work(machine, compiles=True)
     assert "release 12." in machine.run("nautilusc", "show", *SMALL, "--level", "ptx")
     assert_studio_works(machine, port, browser)
