@@ -78,7 +78,13 @@ def _sentences(design: Design, mapping: Mapping, view: Zoom) -> tuple[str, str]:
     thread = f"thread {view.owner.thread} (warp {warp}, lane {lane})"
     position = f"threadIdx is {view.owner.thread_index(mapping.kernel)}"
     if not mapping.spans_grid:
-        return f"In each block, {thread} has {element}.", f"Its {position}. Others may hold copies."
+        point = ", ".join(
+            f"{name} = {at}" for name, at in zip(mapping.plane.axis_names, view.element, strict=True)
+        )
+        return (
+            f"In each block, {thread} takes {point or 'the one value'}.",
+            f"Its {position}. Others may hold copies.",
+        )
     details = f"blockIdx is {view.owner.block}, and {position}."
     details += " It goes through shared memory, and the copy engine stores it." * mapping.by_engine
     details += " The block is persistent: this is one of its tiles." * bool(mapping.turns)

@@ -127,6 +127,15 @@ def test_what_the_copy_engine_stores_belongs_to_the_thread_that_computed_it():
     assert views[0].owner == views[1].owner and drawn(views[0].warp) == drawn(views[1].warp)
 
 
+def test_the_tensor_cores_show_their_accumulator():
+    (kernel,) = automatic(SAMPLES["gemm_bf16"], target.cuda("a100"), M=128, N=128, K=64).tiles
+    product = next(each for each in pictures.statements(kernel) if each.assign.instruction == "mma")
+    lanes = pictures.zoom(pictures.layout_mapping(product), (0, 0), 32).warp.cells
+    assert lanes[:16, :8].tolist() == [
+        [row % 8 * 4 + column // 2 for column in range(8)] for row in range(16)
+    ]
+
+
 def test_a_tensor_core_fragment_is_inverted():
     lane, half, pair = Var("lane", 32), Var("half", 2), Var("pair", 2)
     reach = Reach.of([half * 8 + lane // 4, (lane % 4 ^ lane // 8) * 2 + pair], (16, 8), TRUE)
@@ -215,4 +224,6 @@ def test_every_sample_can_be_drawn_at_full_size(name):
         view = pictures.zoom(mapping_of(kernel), last, 32)
         assert view.element == last and (view.grid.cells != NOBODY).all()
         for scene in pictures.scenes(kernel):
+            layout = pictures.layout_mapping(scene.statement)
+            assert pictures.zoom(layout, [0] * len(layout.plane.shape), 32).thread.cells.min() == 0
             assert pictures.snapshot(scene, view.owner, [0] * len(scene.loops), axes)[-1].is_result

@@ -13,7 +13,7 @@ from nautilus.analysis.pictures.reach import Reach
 from nautilus.ir import expr
 from nautilus.ir.expr import TRUE, Load, as_index
 from nautilus.ir.index import Index, Var
-from nautilus.ir.layout import ThreadVar
+from nautilus.ir.layout import ThreadVar, thread_digits
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.ir.tile import (
@@ -168,8 +168,9 @@ def _through_the_engine(store: Statement, everything: Sequence[Statement]) -> St
 
 
 def layout_mapping(statement: Statement) -> Mapping:
-    """Who works on each point of a statement's tile. A reduction's tile has its reduced axes too."""
-    layout = statement.assign.layout
+    """Who works on each point of a statement's tile. A reduced axis counts only if threads share it out."""
+    whole, kept = statement.assign.layout, statement.assign.target.vars
+    layout = whole.only([axis for axis, at in whole.places.items() if axis in kept or thread_digits([at])])
     axes = list(layout.places)
     reach = Reach.of(layout.places.values(), [axis.extent for axis in axes], layout.active)
     plane = Plane.suiting(statement.assign.target.source.name, [axis.name for axis in axes], reach, ())
