@@ -93,7 +93,8 @@ def barriers(module: Module) -> list[Barrier]:
 
 
 def _variant(experiment: Experiment, record: dict[str, Any]) -> Experiment:
-    notation, schedule = experiment.notation, experiment.schedule
+    notation = record.get("notation", experiment.notation)
+    schedule = record.get("schedule", experiment.schedule)
     for old, new in record.get("replace", ()):
         if old not in notation + schedule:
             raise ArgumentError(f"The variant {record['label']!r} replaces {old!r}, which is not there.")
