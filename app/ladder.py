@@ -3,6 +3,7 @@
 import streamlit as st
 
 from app import classroom, recordings, widgets, words
+from app.history import workload_of
 from app.lessons import Lesson, lessons
 
 
@@ -11,7 +12,6 @@ def choose_lesson() -> Lesson:
     every = lessons()
     chosen = every.get(st.query_params.get("lesson", ""), next(iter(every.values())))
     times = {name: classroom.time_of(lesson.experiment) for name, lesson in every.items()}
-    least = min(time_us for time_us, _ in times.values() if time_us)
     kinds = {kind for _, kind in times.values()}
     styles = []
     with st.container(key="nt-ladder", gap=None):
@@ -26,7 +26,8 @@ def choose_lesson() -> Lesson:
                 on_click=st.query_params.update,
                 args=({"lesson": name},),
             )
-            share = least / time_us if time_us else 0
+            floor_us = workload_of(lesson.experiment.notation).floor_us(recordings.lesson_target())
+            share = min(floor_us / time_us, 1) if time_us else 0
             styles.append(f".st-key-rung-{name} {{--share: {share:.1%}; --level: var(--nt-{lesson.level});}}")
     st.html(f"<style>{''.join(styles)}</style>")
     gpu = next((kernel.gpu for kernel in recordings.kernels().values()), "")
@@ -40,5 +41,5 @@ def choose_lesson() -> Lesson:
         if "estimated" in kinds
         else ""
     )
-    widgets.note(f"{recorded}{estimated}The bars show speed.")
+    widgets.note(f"{recorded}{estimated}A bar is the share of the [[roofline]].")
     return chosen
