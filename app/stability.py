@@ -43,16 +43,20 @@ def stability_report(design: Design) -> None:
             _show(found[chosen])
         elif not wanted:
             widgets.empty_state("Not examined yet", "Run this section, or all. What needs a GPU says so.")
-            if st.button("Run this section", icon=":material/play_arrow:"):
-                wanted = [chosen]
+            st.button(
+                "Run this section", icon=":material/play_arrow:", on_click=_ask, args=(design, [chosen])
+            )
     if wanted:
-        st.session_state.stability_wanted = design.work, wanted
         with progress.container():
             st.button(
                 "Stop", icon=":material/stop:", on_click=st.session_state.pop, args=("stability_wanted", None)
             )
             _run(design, wanted[0], found, st.progress(0.0, "Starting"))
         st.rerun()
+
+
+def _ask(design: Design, sections: list[str]) -> None:
+    st.session_state.stability_wanted = design.work, sections
 
 
 def _findings(work: Work) -> dict[str, Section]:
@@ -73,7 +77,7 @@ def _controls(design: Design, found: dict[str, Section], chosen: str) -> list[st
     if st.button(label, type="primary", icon=":material/play_arrow:", width="stretch", disabled=bool(wanted)):
         if complete:
             found.clear()
-        st.session_state.stability_wanted = design.work, list(SECTIONS)
+        _ask(design, list(SECTIONS))
         st.rerun()
     with st.container(key="nt-topics", gap=None):
         for name, topic in SECTIONS.items():
@@ -102,7 +106,7 @@ def _controls(design: Design, found: dict[str, Section], chosen: str) -> list[st
 
 def _run(design: Design, name: str, found: dict[str, Section], bar: DeltaGenerator) -> None:
     work = design.work
-    knobs = {} if work.schedule is not None else dict(work.knobs) or default_knobs(work.space)
+    knobs = {} if work.schedule is not None else dict(work.knobs) or default_knobs(work)
     subject = stability.Subject(problem_of(design), design.schedule.to_json(), knobs)
 
     def show_progress(doing: str, done: float) -> None:

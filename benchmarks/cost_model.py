@@ -41,7 +41,7 @@ LIMITS = {  # within which a constant still means what its name says
     "issue_efficiency": (0.5, 1), "dram_efficiency": (0.5, 1), "l2_efficiency": (0.5, 1.5),
     "wait_overlap": (1, 8), "block_latency": (100, 3000),
 }  # fmt: skip
-DRAWN, STARTS, COMPARED = 32, 8, 64
+DRAWN, STARTS, COMPARED = 32, 8, 40
 
 
 @dataclass(frozen=True)

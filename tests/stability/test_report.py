@@ -91,7 +91,7 @@ def test_a_tiled_product_holds_on_other_shapes():
 
 def test_a_lost_mask_fails_on_ragged_shapes_only(in_process, monkeypatch):
     monkeypatch.setattr("nautilus.lower.masks.store_mask", lambda placed: TRUE)
-    steps = 's["Y"].split("i", factor=32)\ns["Y"].bind("i_outer", "blockIdx.x")\ns["Y"].bind("i_inner", "threadIdx.x")'
+    steps = 's["Y"].split("i", factor=32)\ns["Y"].bind("i_inner", "threadIdx.x")'
     found = section(by_hand("N = 64\nX: float32[N]\nY[i] = X[i] + 1", steps), "shapes")
     outcomes = {row["sizes"]: row["emulator"] for row in rows(found)}
     assert (found.result, outcomes["N=64"], outcomes["N=65"]) == ("failed", "right", "wrong")
