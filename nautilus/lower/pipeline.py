@@ -54,7 +54,7 @@ def emit_pipeline(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> B
             f"Wait until this stage of {names} is filled, and the one before is free", origin=origin
         )
         arrival = (*[Wait(lead - 1, origin=origin)] * len(commit), *builder.fence(copies), barrier)
-    work, drain = _work(builder, pipeline, outer)
+    held, work, drain = _work(builder, pipeline, outer)
     iteration: Block = (
         *arrival,
         *(ahead.registers if more is not expr.FALSE else ()),
@@ -65,11 +65,11 @@ def emit_pipeline(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> B
     )
     opening = Comment(f"Fill {lead} of the pipeline's {pipeline.stages} stages", origin=origin)
     filling = (opening, *unrolled((early,), prologue, origin)) if prologue else ()
-    return (*filling, *builder.loop(pipeline, iteration), *drain)
+    return (*filling, *held, *builder.loop(pipeline, iteration), *drain)
 
 
-def _work(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> tuple[Block, Block]:
-    """An iteration's work, and what is left to do after the last.
+def _work(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> tuple[Block, Block, Block]:
+    """Registers that outlive an iteration, an iteration's work, and what is left to do after the last.
 
     Work that begins and ends with a wgmma, perhaps the same, keeps the tensor cores busy across the back edge:
     the last is left running until the next iteration has issued its first, and its stage is freed only then.
@@ -83,26 +83,32 @@ def _work(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> tuple[Blo
         or pipeline.copies_by_threads
         or not (isinstance(first, Multiply) and isinstance(last, Multiply))
     ):
-        return builder.body(body, use, rings), ()
+        return (), builder.body(body, use, rings), ()
     if (outer.hi and not pipeline.is_static) or (
         first is not last and first.target.source is last.target.source
     ):
-        return builder.body(body, use, rings), ()
+        return (), builder.body(body, use, rings), ()
 
     def release(reader: Multiply, count: Index) -> Block:
         return tuple(x for ring in rings if ring.last_reader is reader for x in ring.release(count))
 
     builder.left_running |= {first, last}
-    work = builder.body(body[:opening], use, rings)
-    results = tuple(builder.memory.buffers[step.target.source] for step in (first, last))
+    # An operand in registers is in use for as long as its product runs.
+    lasting = tuple(step for step in body if isinstance(step, Allocate) and step.tile is last.a.source)
+    held = builder.body(lasting, use)
+    work = builder.body(tuple(step for step in body[:opening] if step not in lasting), use, rings)
+    lent = [
+        tuple(builder.memory.buffers[x.source] for x in (step.target, step.a) if not tile.is_shared(x))
+        for step in (first, last)
+    ]
     if first is last:
         work += (GroupWait(1, (), origin=origin),)
     else:
-        work += (GroupWait(0, results, origin=origin), *release(first, use))
+        work += (GroupWait(0, lent[0] + lent[1], origin=origin), *release(first, use))
     work += guarded(expr.less(pipeline.first, pipeline.var), release(last, use + pipeline.stages - 1), origin)
-    work += builder.body(body[opening:], use, rings)
+    work += builder.body(tuple(step for step in body[opening:] if step not in lasting), use, rings)
     reused = release(last, builder.uses(pipeline, outer, pipeline.end - 1)) if outer.hi else ()
-    return work, (GroupWait(0, results[1:], origin=origin), *reused)
+    return held, work, (GroupWait(0, lent[1], origin=origin), *reused)
 
 
 def _select(builder: ThreadBuilder, pipeline: Pipeline, iteration: Index) -> None:
