@@ -1,4 +1,4 @@
-"""Files that hold what the compiler prints. NAUTILUS_UPDATE=1 rewrites them; read the diff before committing."""
+"""Files that hold what the compiler prints. NAUTILUS_UPDATE=1 rewrites them; then read the diff."""
 
 import os
 

@@ -74,6 +74,32 @@ OPERATORS = {
         C: float32[K, R]
         M[i, r] += X[i, j, k] * B[j, r] * C[k, r]
     """),
+    "weighted_product": (1, """
+        M, N, K = 512, 512, 512
+        U: float32[M, K]
+        sigma: float32[K]
+        V: float32[N, K]
+        A[i, j] += U[i, k] * sigma[k] * V[j, k] + U[i, k] * (sigma[k] * V[j, k]) * sigma[k]
+    """),
+    "weighted_attention": (1, """
+        L, T, D = 1024, 1024, 64
+        Q: float32[L, D]
+        K: float32[T, D]
+        V: float32[T, D]
+        metric: float32[D]
+        keep: float32[T]
+        S[i, j] += Q[i, d] * (metric[d] * K[j, d]) / 64
+        top[i] = max(S[i, j] for j in range(T))
+        total[i] += exp(S[i, j] - top[i]) * keep[j]
+        O[i, d] += exp(S[i, j] - top[i]) / total[i] * (keep[j] * V[j, d])
+    """),
+    "kernel_density": (1, """
+        N, M = 4096, 4096
+        X: float32[N, 4]
+        Y: float32[M, 4]
+        distance[i, j] += (X[i, d] - Y[j, d]) ** 2
+        density[i] += exp(-distance[i, j])
+    """),
     "bilinear": (1, """
         B, I, J, O = 256, 64, 64, 64
         X: float32[B, I]
@@ -302,7 +328,7 @@ OPERATORS = {
         Y: float32[S, D]
         Y[s, d] = sum(X[n, d] for n in range(N) if segment[n] == s)
     """),
-    "polynomial_chain": (1, "N = 100000\nS0: float32[N]\n" + "".join(
+    "polynomial_chain": (2, "N = 100000\nS0: float32[N]\n" + "".join(
         f"S{n + 1}[i] = tanh(S{n}[i]) * 0.5 + S0[i]\n" for n in range(40)
     )),
 }  # fmt: skip

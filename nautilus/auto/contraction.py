@@ -168,9 +168,9 @@ class ContractionRule(Rule):
                 tiles[side.role] = [
                     schedule[tile] for tile in schedule.cache_operands(stage, axes, "shared", **typed)
                 ]
-        tiles["n"] = [
-            tile for tile in tiles["n"] if tile.formula.copied not in [own.tensor for own in tiles["m"]]
-        ]
+        tiles["m"] = [
+            tile for tile in tiles["m"] if schedule.readers(tile.tensor)
+        ]  # "n" may have taken it in
         rows, columns = (mapped(side.axes, self.member.to_root) for side in self.sides)
         if knobs["parts"] > 1:
             span = self.depth_tiles(knobs) * knobs["block_k"]

@@ -292,6 +292,7 @@ class RegisterChainRule(ProductChainRule):
             tile.pad_rows(CHUNK_BYTES // dtypes.size_of(tile.tensor.dtype))
         self.register_tiles(scores, self.first, within, [*tiles["rows"], *tiles["keys"]], knobs, 1)
         if self.chain.columns:
+            one.host.set_scope("local")  # a stage that binds threads would else be put in shared memory
             self.register_tiles(
                 one.host, self.second, one.within, weights + tiles["values"], knobs, self.vector(knobs)
             )
@@ -326,5 +327,5 @@ class RegisterChainRule(ProductChainRule):
         )
         stage.bind(row["thread"], "threadIdx.y")
         stage.bind(column["lane"], "threadIdx.x")
-        for tile in tiles:
+        for tile in (tile for tile in tiles if stage in stage.schedule.readers(tile.tensor)):
             stage.schedule[stage.schedule.cache_read(tile, "local", [stage])].compute_at(stage, depth["step"])

@@ -128,7 +128,8 @@ def operands_within(formula: Formula, axes: Collection[Var]) -> list[Expr]:
                 visit(child, guarded or condition is not TRUE)
 
     visit(formula.term, formula.where is not TRUE)
-    return list(found)
+    # A part comes before any that also stands inside it, so that they can be replaced in this order.
+    return sorted(found, key=lambda part: sum(part in expr.walk(other) for other in found))
 
 
 def joined(formula: Formula, axes: Collection[Var], dtype: str) -> tuple[Formula, Expr | None]:

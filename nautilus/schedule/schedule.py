@@ -130,7 +130,9 @@ class Schedule:
         stage, scope = self[tensor], one_of(scope, SCOPES, "scope")
         formula = self._reduction(stage)
         chosen = [loop.axis for loop in map(stage.find, _listed(axes)) if loop.axis]
+        staged = dict(self._shared_tiles(scope))
         found = operands.operands_within(formula, chosen)
+        found = [part for part in found if not (isinstance(part, Load) and part.source in staged)]
         if dtype is not None and found:
             formula, part = operands.joined(formula, chosen, one_of(dtype, dtypes.FLOATS, "float type"))
             found = [part] if part else []
@@ -366,6 +368,11 @@ class Schedule:
         _redirect(stages, {read: Load(copy.tensor, read.indices) for read in reads})
         return copy.tensor
 
+    def _shared_tiles(self, scope: str) -> list[tuple[object, Formula]]:
+        """Those that another shared tile need not read: an operand of the reduction's axes alone makes one."""
+        tiles = (stage for stage in self.stages if stage.declared_scope == scope == "shared")
+        return [(tile.tensor, tile.formula) for tile in tiles if not (tile.formula.combiner or tile.compared)]
+
     def _cache_operand(self, stage: Stage, part: Expr, scope: str, unmasked: bool) -> Tensor:
         """A tile for `unmasked` use spans just the reduction's range, so that it holds zeros past its end."""
         formula, largest = stage.formula, max(expr.loads(part), key=lambda load: len(load.vars))
@@ -379,8 +386,11 @@ class Schedule:
         axes = tuple(axis for axis in depth if axis not in part.vars)
         axes += operands.axes_in_memory_order(part, formula.axes + formula.reduce_axes)
         value = operands.in_bounds_everywhere(part) if operands.is_guarded(part, formula) else part
-        stem = self.names[source].removesuffix("_local")
-        cache = self._add(f"{stem}_{'operand' if scope == 'local' else scope}", Formula(axes, value), stage)
+        stem, own = self.names[source].removesuffix("_local"), Formula(axes, value)
+        own = with_inlined(
+            own, *self._shared_tiles(scope)
+        )  # so that it is filled straight from global memory
+        cache = self._add(f"{stem}_{'operand' if scope == 'local' else scope}", own, stage)
         cache.declared_scope = scope
         read = Load(cache.tensor, tuple(map(index, axes)))
         stage.formula = replace(formula, term=expr.replace_nodes(formula.term, {part: read}))

@@ -65,7 +65,8 @@ def test_a_program_with_nothing_to_choose(text):
 def test_starts_and_neighbours_are_points_of_the_space(name):
     space = Space(nt.parse(TEXTS[name]).outputs, H100)
     start = space.starts()[0]
-    assert (neighbours := space.neighbours(start))
+    neighbours = space.neighbours(start)
+    assert neighbours
     for point in random.Random(0).sample(neighbours, min(len(neighbours), 5)):
         assert point != start and point.keys() == space.knobs.keys()
         assert space.features(point)["guess"] > 0
@@ -75,7 +76,7 @@ def test_starts_and_neighbours_are_points_of_the_space(name):
 def test_a_point_outside_the_space_is_refused():
     space = Space(nt.parse(TEXTS["gemm"]).outputs, H100)
     (point,) = space.sample(1)
-    with pytest.raises(ScheduleError, match="block_m takes .*, not 7"):
+    with pytest.raises(ScheduleError, match=r"block_m takes .*, not 7"):
         space.schedule(point | {"block_m": 7})
     with pytest.raises(ScheduleError, match="do not fit"):
         space.schedule(point | {"block_m": 256, "block_n": 256, "thread_m": 4, "thread_n": 4})

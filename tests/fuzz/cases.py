@@ -14,7 +14,11 @@ from tests.fuzz import expressions, schedules
 
 # For each mode: its families of programs, its ways to schedule them, and how much more work they may be.
 MODES = {
-    "general": ((expressions.arbitrary, expressions.familiar), ("sampled", "mutated", "improvised"), 1),
+    "general": (
+        (expressions.arbitrary, expressions.familiar, expressions.contraction),
+        ("sampled", "mutated", "improvised"),
+        1,
+    ),
     "tensor_cores": ((expressions.for_tensor_cores,), ("sampled",) * 5 + ("mutated",), 50),
     "attention": ((expressions.attention,), ("sampled",) * 5 + ("default",), 100),
 }

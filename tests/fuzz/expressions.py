@@ -41,6 +41,46 @@ def familiar(draws, work, extents=(0, *AWKWARD, *AWKWARD)):
     return resized(draws.choice(texts), draws, work, extents)
 
 
+def contraction(draws, work):
+    """Any reduction of a random term over operands that use the rows, the columns, both, or neither."""
+    reads = [
+        "A[b, i, k]", "A[b, i, k]", "A[0, i, k]", "B[k, j]", "B[k, j]", "T[b, j, k]", "w[k]", "A[b, 0, k]",
+        "u[i]", "v[j]", "E[i, j]", "(A[b, i, k - 1] if k > 0 else 0)", "B[at[k], j]", "B[k, j // 2]", "0.5",
+    ]  # fmt: skip
+
+    def term(depth):
+        if not depth or draws.random() < 0.2:
+            return draws.choice(reads)
+        form = draws.choice(["({} * {})"] * 6 + ["({} + {})", "abs({} - {})", "max({}, {})", "{} * tanh({})"])
+        return form.format(term(depth - 1), term(depth - 1))
+
+    dtype, kind = (
+        draws.choice(["float32", "float32", "float16", "bfloat16"]),
+        draws.choice(["sum"] * 4 + ["max"]),
+    )
+    masks = [
+        "k <= i",
+        "k > j",
+        "i <= k <= j + 3",
+        "k % 3 != 0",
+        "w[k] > 0.5",
+        "i != j",
+        "k < K - 2",
+        "k < b + 3",
+    ]
+    mask = f" if {draws.choice(masks)}" if draws.random() < 0.4 else ""
+    shapes = {"A": "2, M, K", "B": "K, N", "T": "2, N, K", "w": "K", "u": "M", "v": "N", "E": "M, N"}
+    whole = draws.choice(["{} * {}", "A[b, i, k] * {} * B[k, j]", "{} * ({} * T[b, j, k])"]).format(
+        term(2), term(1)
+    )
+    lines = [
+        "M, N, K = 8, 8, 8\nat: int32[K]\nY: float32[2, M, N]",
+        *(f"{name}: {dtype}[{shape}]" for name, shape in shapes.items()),
+        f"Y[b, i, j] = {kind}({whole} for k in range(K){mask})",
+    ]
+    return resized("\n".join(lines), draws, 4 * work, AWKWARD[3:])
+
+
 def attention(draws, work):
     text = draws.choice([sample.text for sample in samples() if sample.name.startswith("attention")])
     text = text.replace("bfloat16", draws.choice(["bfloat16", "bfloat16", "float16", "float32"]))

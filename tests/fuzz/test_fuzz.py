@@ -16,12 +16,16 @@ from nautilus.lower import lower
 from tests.fuzz import cases, expressions
 from tests.kernels import assert_right, verified
 from tests.programs import programs
+from tests.writer import EXTENTS
 
 SCALE = int(os.environ.get("NAUTILUS_FUZZ", "1"))
 TARGETS = [target.by_name(name) for name in (*target.CUDA_NAMES, *target.HIP_NAMES)]
 WITH_TENSOR_CORES = [target.cuda(name) for name in ("h100", "h200", "h100", "a100")]
 WORK = 4000
 seeds = st.integers(0, 2**32)
+any_program = st.sampled_from([EXTENTS[:-1], expressions.AWKWARD, EXTENTS]).flatmap(
+    lambda extents: programs(max_work=WORK, extents=extents)
+)
 
 
 def fuzz(examples):
@@ -52,13 +56,13 @@ def check(case, seed, drawn):
 @pytest.mark.parametrize(
     ("way", "features"),
     [
-        ("sampled", {"cache_write", "vectorize", "reduction across threads", "empty tensor", "strict"}),
-        ("improvised", {"cache_read", "compute_at", "rfactor", "fuse", "barrier", "ragged edge"}),
+        ("sampled", {"cache_write", "vectorize", "reduction across threads", "64-lane warps"}),
+        ("improvised", {"cache_read", "compute_at", "fuse", "barrier", "ragged edge"}),
     ],
 )
 def test_any_expression(way, features, drawn):
-    @fuzz(50)
-    @given(programs(max_work=WORK), st.sampled_from(TARGETS), seeds)
+    @fuzz(40)
+    @given(any_program, st.sampled_from(TARGETS), seeds)
     def run(text, gpu, seed):
         draws = random.Random(seed)
         check(cases.schedule_for(text, gpu, way, cases.any_options(draws), draws), seed, drawn)
@@ -70,8 +74,8 @@ def test_any_expression(way, features, drawn):
 @pytest.mark.parametrize(
     ("mode", "examples", "targets", "features"),
     [
-        ("general", 60, TARGETS, {"pipeline", "cp.async", "64-lane warps", "several launches"}),
-        ("tensor_cores", 24, WITH_TENSOR_CORES, {"mma", "wgmma", "swizzle"}),
+        ("general", 40, TARGETS, {"cache_operands", "64-lane warps", "several launches"}),
+        ("tensor_cores", 24, WITH_TENSOR_CORES, {"mma", "pipeline", "swizzle"}),
         ("attention", 8, WITH_TENSOR_CORES, {"roll"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -37,7 +37,7 @@ CORNERS = {
         "s[Y].split(i, 2); s.cache_read(X, local, [Y]); s[X_local].compute_at(Y, i_outer)",
     ),
     "a short reduction is inlined": (
-        "X: float32[5, 3]\nD[i, j] = sum(X[i, d] * X[j, d] for d in range(3) if d <= i)\nY[i] += exp(-D[i, j])",
+        "X: f32[5, 3]\nD[i, j] = sum(X[i, d] * X[j, d] for d in range(3) if d <= i)\nY[i] += exp(-D[i, j])",
         "s[D].compute_inline(); s[Y].bind(i, threadIdx.x)",
     ),
     "more blocks of one thread than the emulator takes at once": (
@@ -48,9 +48,9 @@ CORNERS = {
 
 ON_TENSOR_CORES = {
     "a window of one": "X: f16[20, 1, 24]\nG: f16[1, 24, 20]\nY[i, j] += X[i, r, c] * G[r, c, j]",
-    "a slice of the depth": "A: f16[20, 32]\nB: f16[32, 24]\nY[i, j] = sum(A[i, k] * B[k, j] for k in range(31))",
+    "a slice": "A: f16[20, 32]\nB: f16[32, 24]\nY[i, j] = sum(A[i, k] * B[k, j] for k in range(31))",
     "an axis that one operand lacks": "A: f16[20, 8]\nB: f16[3, 8, 24]\nY[i, j] += A[i, k] * B[l, k, j]",
-    "fused columns within one tile": "A: bf16[40, 32]\nW: bf16[3, 32, 32]\nY[b, i, j] += A[i, k] * W[b, k, j]",
+    "fused columns in one tile": "A: bf16[40, 32]\nW: bf16[3, 32, 32]\nY[b, i, j] += A[i, k] * W[b, k, j]",
 }  # fmt: skip
 
 

@@ -105,7 +105,7 @@ IN_LOWERING = [
     ("s[T].compute_at(C, i); s[T].bind(i, blockIdx.x)", 1, 4, "cannot be bound to blocks"),
     ("s[P].pipeline(k); s[T].unroll(j)", 0, 3, "no tile is copied .* cache_read an operand"),
     ("s[C].cooperate(); s[C].bind(j, threadIdx.x)", 1, 5, "Use one or the other"),
-    ("s[C].bind(i, threadIdx.x); s[C].bind(j, threadIdx.y); s[T].unroll(j)", 1, 5, r"\(64 × 64\); h100 allows 1024"),
+    ("s[C].bind(i, threadIdx.x); s[C].bind(j, threadIdx.y)", 1, 5, r"\(64 × 64\); h100 allows 1024"),
     ("s[C].cooperate(threads=2048); s[T].unroll(j)", 0, 5, "too many threads"),
     ("s[P].split(k, 128); s[P].bind(k_inner, threadIdx.z)", 1, 3, "128 iterations to threadIdx.z"),
     ("s[P].split(i, 64); " + SHARED_A + "s[A_shared].compute_at(P, i_outer)", 2, 3, "524,288 bytes a block"),
