@@ -38,14 +38,16 @@ def stability_report(design: Design) -> None:
     with main:
         topic = SECTIONS[chosen]
         widgets.section(topic.title, topic.question)
-        progress = st.empty()
+        progress, body = st.empty(), st.empty()  # or the last run's body would stay while this one works
         if chosen in found:
-            _show(found[chosen])
+            with body.container():
+                _show(found[chosen])
         elif not wanted:
-            widgets.empty_state("Not examined yet", "Run this section, or all. What needs a GPU says so.")
-            st.button(
-                "Run this section", icon=":material/play_arrow:", on_click=_ask, args=(design, [chosen])
-            )
+            with body.container():
+                widgets.empty_state("Not examined yet", "Run this section, or all. What needs a GPU says so.")
+                st.button(
+                    "Run this section", icon=":material/play_arrow:", on_click=_ask, args=(design, [chosen])
+                )
     if wanted:
         with progress.container():
             st.button(

@@ -23,12 +23,7 @@ def _shape_map(table: Table) -> None:
             x=[f"{change:+}" if change else "as given" for change in changes],
             y=[words.plotly(size) for size in sizes],
             z=[[row and (row["speed"] or 0) for row in line] for line in grid],
-            text=[
-                [row.get("outcome") or f"{row['speed']:.0%}" if row else "" for row in line] for line in grid
-            ],
-            texttemplate="%{text}",
-            hovertemplate="%{y} %{x}: %{text}<extra></extra>",
-            hoverongaps=False,
+            hoverinfo="skip",
             colorscale=[[0, theme.FAULT], [CLIFF, theme.faded(theme.FAULT, 0.45)], [1, calm]],
             zmin=0,
             zmax=1,
@@ -37,6 +32,9 @@ def _shape_map(table: Table) -> None:
             ygap=3,
         )
     )
+    for (size, change), row in cells.items():  # unlike a heatmap's own text, these follow the theme
+        text = row.get("outcome") or f"{row['speed']:.0%}"
+        figure.add_annotation(x=changes.index(change), y=sizes.index(size), text=text, showarrow=False)
     figure.update_xaxes(
         type="category", title="Change of one size (elements); cells show speed for the work done"
     )
@@ -50,7 +48,7 @@ def _knob_turns(table: Table) -> None:
     texts = [row.get("outcome") or f"{row['speed']:.0%}" for row in rows]
     colours = [theme.FAULT if speed < CLIFF else theme.ACCENT for speed in speeds]
     bar = Bar(x=speeds, y=[words.plotly(row["turn"]) for row in rows], text=texts, marker_color=colours)
-    bar.update(orientation="h", textposition="outside", cliponaxis=False, hoverinfo="skip")
+    bar.update(orientation="h", textposition="auto", hoverinfo="skip")
     figure = Figure(bar).update_yaxes(type="category", autorange="reversed", dtick=1)
     figure.add_vline(1, line={"color": theme.MUTED, "dash": "dot", "width": 1}, layer="below")
     figure.update_xaxes(

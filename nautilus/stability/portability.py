@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from nautilus.stability import tasks
@@ -51,7 +52,8 @@ def _row(built: Built | Failure) -> Row:
     """The worst of each figure over the launches."""
     if isinstance(built, Failure):
         too_new = built.outcome == "not compiled" and "cannot compile for" in built.reason
-        return {"outcome": "refused" if too_new else built.outcome, "detail": built.reason}
+        brief = re.sub(r" \(.*?\)", "", built.reason)  # a list of the tiles would be the same in every row
+        return {"outcome": "refused" if too_new else built.outcome, "detail": brief}
     uses = built.launches
     row: Row = {
         key: max((getattr(use, key) for use in uses), default=0)

@@ -10,7 +10,7 @@ PRODUCT = "M, N, K = 512, 512, 256\nA: float32[M, K]\nB: float32[K, N]\nC[i, j] 
 
 
 def test_a_section_runs_on_request_and_is_kept_and_downloaded(visit):
-    visitor = visit("stability", Work(PRODUCT, "t4", "product"), section="cliffs")
+    visitor = visit("stability", Work(PRODUCT, "t4", "product"), dark=True, section="cliffs")
     page = visitor.page
     expect(page.get_by_text("Not examined yet")).to_be_visible()
     page.get_by_role("button", name="Run this section").click()
