@@ -16,6 +16,7 @@ from nautilus.stability.subject import Case, Sizes, Subject, describe
 
 _LONGEST = 256  # of a size in the emulator
 _PRIMES = (2, 3, 5, 7)
+_ALIGNED = 8  # elements: enough for 16-byte rows of the narrowest float
 _PAST_A_GRID = 70_001  # blockIdx.y and .z end at 65,535
 _EMPTIED_SIZES, _RANDOM_SHAPES = 3, 4
 _MOST_BYTES, _MOST_EMULATED_BYTES = 2**32, 2**26  # of the arguments of a case that is run
@@ -112,9 +113,23 @@ def _findings(trials: list[_Trial], lab: Lab) -> Findings:
 
 
 def _shapes(subject: Subject) -> Iterator[tuple[str, Sizes]]:
-    given, small = subject.sizes, subject.shrunk(_LONGEST)
-    first, draws = next(iter(given)), random.Random(0)
+    """A size that the schedule depends on, such as a head size, is shown so once and then left alone."""
+    small = subject.shrunk(_LONGEST)
     yield "small", small
+    rigid = {name: size for name, size in small.items() if not subject.accepts(small | {name: size + 1})}
+    for name, size in rigid.items():
+        yield "unaligned", small | {name: size + 1}
+    for kind, sizes in _variations(subject, small):
+        if subject.accepts(sizes) or not rigid:
+            yield kind, sizes
+            continue
+        aligned = sizes | {name: -(-sizes[name] // _ALIGNED) * _ALIGNED for name in rigid}
+        yield kind, next((each for each in (aligned, sizes | rigid) if subject.accepts(each)), sizes)
+
+
+def _variations(subject: Subject, small: Sizes) -> Iterator[tuple[str, Sizes]]:
+    given = subject.sizes
+    first, draws = next(iter(given)), random.Random(0)
     yield "tiny", dict.fromkeys(given, 1)
     yield "tiny", {name: _PRIMES[number % len(_PRIMES)] for number, name in enumerate(given)}
     for name in list(given)[-_EMPTIED_SIZES:]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -82,22 +81,25 @@ class Subject(Case):
                     break
                 name = max(candidates, key=lambda x: sizes[x] * (_LEAST_SHRUNK if x in of_outputs else 1))
             smaller = sizes | {name: max(sizes[name] // 2, _LEAST_SHRUNK)}
-            try:
-                self._parse(text, smaller)
+            if self.accepts(smaller):
                 sizes = smaller
-            except NautilusError:
+            else:
                 stuck.add(name)
         return sizes
 
+    def accepts(self, sizes: Mapping[str, int]) -> bool:
+        try:
+            self.at(sizes).lower()
+        except NautilusError:
+            return False
+        return True
+
     def emulable(self, longest: int, ragged: bool = False) -> tuple[Case, Sizes]:
-        """The case at small sizes that the schedule accepts, else as it is."""
-        small = self.shrunk(longest)
-        for sizes in [{name: size + 1 for name, size in small.items()}] * ragged + [small]:
-            with suppress(NautilusError):
-                case = self.at(sizes)
-                case.lower()
-                return case, sizes
-        return self.case, self.sizes
+        """The case at small sizes. If `ragged`, each is one more wherever the schedule accepts that."""
+        sizes = self.shrunk(longest)
+        for name in list(sizes) if ragged else ():
+            sizes[name] += self.accepts(sizes | {name: sizes[name] + 1})
+        return self.at(sizes), sizes
 
     @cached_property
     def _resizable(self) -> tuple[str, Sizes]:
