@@ -36,14 +36,16 @@ def operand_type(formula: Formula, contraction: Contraction, tf32: bool, bounded
     One must be a 16-bit float as it is. The other is rounded to that type if it is sure to fit: bfloat16 has
     the range of float32, and `bounded` promises small values.
     """
-    with_rows, rest = Product.of(formula.term).split(contraction.rows)
+    # A factor that uses neither side's axes goes with the rows, which are cached first.
+    rest, with_rows = Product.of(formula.term).split(contraction.columns)
+    bounded = bounded and not with_rows.split(contraction.rows)[1]
     masks = expr.conjuncts(formula.where)
     one_sided = all(
         x.vars.isdisjoint(contraction.rows) != x.vars.isdisjoint(contraction.columns) for x in masks
     )
     if formula.combiner != "add" or formula.term.dtype != "float32" or not (with_rows and rest and one_sided):
         return None
-    if not with_rows.value().vars.isdisjoint(contraction.columns):
+    if not rest.value().vars.isdisjoint(contraction.rows):
         return None
     first, second = with_rows.value(), rest.value()
     for stored, other in (first, second), (second, first):

@@ -2,20 +2,18 @@
 
 from functools import lru_cache
 
+from nautilus.errors import LimitError
 from nautilus.ir import expr
 from nautilus.ir.expr import MAX_DEPTH, Load
 from nautilus.ir.node import Expr
 from nautilus.schedule.formula import Formula
 
 MAX_INLINED_OPERATIONS = 20_000
-
-
-class TooLarge(Exception):
-    """Says how the result would be."""
+_REMEDY = "Store one of the stages that it reads."
 
 
 @lru_cache(maxsize=1024)  # every primitive asks again, and few stages have changed
-def with_inlined(formula: Formula, *producers: tuple[object, Formula]) -> Formula:
+def with_inlined(name: str, formula: Formula, *producers: tuple[object, Formula]) -> Formula:
     """`producers` pairs each inlined tensor that `formula` reads with its own formula."""
     inlined = dict(producers)
     if not inlined:
@@ -27,8 +25,8 @@ def with_inlined(formula: Formula, *producers: tuple[object, Formula]) -> Formul
         return None
 
     if formula.depth + max(own.depth for own in inlined.values()) > MAX_DEPTH:
-        raise TooLarge(f"deeper than {MAX_DEPTH} operations")
+        raise LimitError(f"Inlining makes {name} deeper than {MAX_DEPTH} operations.", _REMEDY)
     result = formula.map(lambda part: expr.rewrite(part, expand))
     if max(expr.measure(part)[1] for part in (result.term, result.where)) > MAX_INLINED_OPERATIONS:
-        raise TooLarge(f"larger than {MAX_INLINED_OPERATIONS:,} operations")
+        raise LimitError(f"Inlining makes {name} larger than {MAX_INLINED_OPERATIONS:,} operations.", _REMEDY)
     return result

@@ -17,7 +17,7 @@ from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor, distinct_names, in_order
 from nautilus.schedule import common, operands, parts
 from nautilus.schedule.formula import Formula, pieces
-from nautilus.schedule.inlining import TooLarge, with_inlined
+from nautilus.schedule.inlining import with_inlined
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.primitive import ThreadAxis, one_of, primitive, primitives_of, whole_number
 from nautilus.schedule.repairs import find_repair
@@ -90,12 +90,12 @@ class Schedule:
         formulas: dict[Stage, Formula] = {}
         for stage in self.stages:
             sources = dict.fromkeys(load.source for load in stage.formula.loads)
+            producers = ((source, inlined[source]) for source in sources if source in inlined)
             try:
-                formula = with_inlined(stage.formula, *((x, inlined[x]) for x in sources if x in inlined))
-            except TooLarge as excess:
+                formula = with_inlined(stage.name, stage.formula, *producers)
+            except LimitError as error:
                 steps = (step for other in self.stages if other.tensor in sources for step in other.steps)
-                cause, remedy = f"Inlining makes {stage.name} {excess}.", "Store one of the stages it reads."
-                raise LimitError.at(steps, cause, remedy, stage.tensor.line) from None
+                raise LimitError.at(steps, error.cause, error.remedy, stage.tensor.line) from None
             formulas[stage] = formula
             if _is_inlined(stage, through_tiles):
                 inlined[stage.tensor] = formula
@@ -369,7 +369,7 @@ class Schedule:
         return copy.tensor
 
     def _shared_tiles(self, scope: str) -> list[tuple[object, Formula]]:
-        """Those that another shared tile need not read: an operand of the reduction's axes alone makes one."""
+        """Those that a new tile in `scope` should compute again, and not read."""
         tiles = (stage for stage in self.stages if stage.declared_scope == scope == "shared")
         return [(tile.tensor, tile.formula) for tile in tiles if not (tile.formula.combiner or tile.compared)]
 

@@ -69,6 +69,15 @@ def test_every_point_of_a_ragged_product_reaches_the_tensor_cores(text):
         assert_right(program, schedule)
 
 
+def test_at_most_one_operand_is_rounded_for_the_tensor_cores():
+    declarations = "A: bf16[16, 32]\nB: bf16[32, 16]\nw: bf16[32]\n"
+    for term, on_tensor_cores in ("A[i, k] * w[k] * B[k, j]", True), ("A[i, k] * w[k] * B[k, j] ** 2", False):
+        program = nt.parse(f"{declarations}Y[i, j] += {term}")
+        schedule = nt.default_schedule(program.outputs, H100)
+        assert ("tensorize" in schedule.to_python()) == on_tensor_cores
+        assert_right(program, schedule)
+
+
 @pytest.mark.parametrize("gpu", ["h100", "t4", "mi300x"])
 @pytest.mark.parametrize("stages", [2, 3, 5])
 @pytest.mark.parametrize("depth", [5, 16, 33])
