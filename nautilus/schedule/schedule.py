@@ -90,7 +90,7 @@ class Schedule:
         formulas: dict[Stage, Formula] = {}
         for stage in self.stages:
             sources = dict.fromkeys(load.source for load in stage.formula.loads)
-            producers = ((source, inlined[source]) for source in sources if source in inlined)
+            producers = [(source, inlined[source]) for source in sources if source in inlined]
             try:
                 formula = with_inlined(stage.name, stage.formula, *producers)
             except LimitError as error:
@@ -387,9 +387,7 @@ class Schedule:
         axes += operands.axes_in_memory_order(part, formula.axes + formula.reduce_axes)
         value = operands.in_bounds_everywhere(part) if operands.is_guarded(part, formula) else part
         stem, own = self.names[source].removesuffix("_local"), Formula(axes, value)
-        own = with_inlined(
-            own, *self._shared_tiles(scope)
-        )  # so that it is filled straight from global memory
+        own = with_inlined(stem, own, *self._shared_tiles(scope))  # so it is filled from global memory
         cache = self._add(f"{stem}_{'operand' if scope == 'local' else scope}", own, stage)
         cache.declared_scope = scope
         read = Load(cache.tensor, tuple(map(index, axes)))
@@ -467,7 +465,7 @@ class Schedule:
             yield
         except NautilusError as error:
             if error.step is not None:
-                blamed = (x for x in self.stages for part in (x, *x.tree.loops) if error.step in part.steps)
+                blamed = (x for x in self.stages if error.step in x.origin(*x.tree.loops).steps)
                 formula = next((stage.tensor.line for stage in blamed), None)
                 place = f", for the formula on line {formula}" if formula else ""
                 error.remedy = f"{error.remedy} See the step {self.trace[error.step]}{place}.".lstrip()
