@@ -301,7 +301,8 @@ class Schedule:
             )
         ((read, guard),) = reads
         axes = tuple(axis for axis in own.axes + own.reduce_axes if axis in read.vars | guard.vars)
-        fresh = {axis: Var(axis.name, axis.extent) for axis in formula.reduce_axes}
+        # An axis is kept unless the reader has it too, so that it is the same one in every replay.
+        fresh = {x: Var(x.name, x.extent) if x in axes else x for x in formula.reduce_axes}
         picked = formula.at({**fresh, **dict(zip(formula.axes, read.indices, strict=True))})
         picked = replace(
             picked, axes=axes, reduce_axes=tuple(fresh.values()), where=all_of([guard, picked.where])

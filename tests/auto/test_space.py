@@ -148,3 +148,12 @@ def test_wrong_options_are_named(arguments, message):
 def test_a_target_may_be_given_by_name():
     outputs = nt.parse(PRODUCT).outputs
     assert nt.default_schedule(outputs, "t4").trace == nt.default_schedule(outputs, target.cuda("t4")).trace
+
+
+def test_a_product_that_is_glanced_at_in_one_element():
+    program = nt.parse("""
+    A: float32[8, 40]
+    S[i, j] += A[i, k] * A[j, k]
+    Y[()] = S[2, 3] + max(S[2, j] for j in range(8))
+    """)
+    assert_right(program, nt.default_schedule(program.outputs, H100))
