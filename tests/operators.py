@@ -93,6 +93,16 @@ OPERATORS = {
         total[i] += exp(S[i, j] - top[i]) * keep[j]
         O[i, d] += exp(S[i, j] - top[i]) / total[i] * (keep[j] * V[j, d])
     """),
+    "one_query": (1, """
+        T, D = 2048, 64
+        q: float32[D]
+        K: float32[T, D]
+        V: float32[T, D]
+        S[j] += q[d] * K[j, d] / 64
+        top[()] = max(S[j] for j in range(T))
+        total[()] += exp(S[j] - top[()])
+        O[d] += exp(S[j] - top[()]) / total[()] * V[j, d]
+    """),
     "kernel_density": (1, """
         N, M = 4096, 4096
         X: float32[N, 4]

@@ -120,7 +120,7 @@ class ChainRule(Rule):
             row_block, inside[0] = cut(root, inside[0], "block", tile=knobs["block_m"]).values()
             row_block = root.reverse(row_block) if self.is_masked else row_block
             blocks = [row_block, *blocks] if knobs.get("rows_first") else [*blocks, row_block]
-        if self.padded_width(knobs) != self.width:
+        if self.padded_width(knobs) != self.width or not blocks:  # stages need a loop to be computed at
             whole, inside[-1] = cut(root, inside[-1], "whole", padded=self.padded_width(knobs)).values()
             blocks.append(whole)
         arrange(root, blocks + inside)
