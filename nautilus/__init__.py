@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nautilus.errors import NautilusError
 
 if TYPE_CHECKING:
+    # isort: off
     from nautilus import search, target
     from nautilus.auto import default_schedule, sample_schedules
     from nautilus.kernel import Kernel
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 __all__ = [
     "AutoScheduler", "Kernel", "NautilusError", "Schedule", "abs", "argmax", "argmin", "build", "ceil",
     "compute", "cos", "create_schedule", "default_schedule", "einsum", "erf", "exp", "exp2", "floor", "log",
-    "log2", "max", "min", "parse", "placeholder", "prod", "reduce_axis", "rsqrt", "sample_schedules", "search",
-    "sigmoid", "sin", "sqrt", "sum", "tanh", "target", "thread_axis", "where",
+    "log2", "max", "min", "parse", "placeholder", "prod", "reduce_axis", "rsqrt", "sample_schedules",
+    "search", "sigmoid", "sin", "sqrt", "sum", "tanh", "target", "thread_axis", "where",
 ]  # fmt: skip
 
 _HOMES = {

@@ -21,10 +21,8 @@ _PROBES = ((-3.25, 0.0), (0.0, 0.5), (1.5, 2.75), (-2.0, -0.125))  # (old, new) 
 
 @dataclass(frozen=True)
 class Derivation:
-    """Each step in LaTeX, and the factor, or why there is none."""
+    """The factor, or why there is none."""
 
-    term: str
-    quotient: str
     factor: Expr | None
     obstacle: str = ""
 
@@ -78,7 +76,7 @@ def _derive(outline: Expr, dtype: str, rising: bool) -> Derivation:
     try:
         term = _to_sympy(outline, constants)
     except _UnknownError as error:
-        return Derivation("", "", None, f"it stands under {error}, which no factor can undo")
+        return Derivation(None, f"it stands under {error}, which no factor can undo")
     quotient = sympy.powsimp(
         sympy.cancel(sympy.expand(term.subs(running, new)) / sympy.expand(term.subs(running, old)))
     )
@@ -86,15 +84,12 @@ def _derive(outline: Expr, dtype: str, rising: bool) -> Derivation:
         base, exponent = quotient.as_base_exp()
         quotient = sympy.Pow(base, sympy.factor(exponent))
     values = {symbol: _number(constant) for symbol, constant in constants.items()}
-    shown = [
-        sympy.latex(step.subs({s: sympy.Float(v, 4) for s, v in values.items()})) for step in (term, quotient)
-    ]
     if quotient.free_symbols - {old, new, *constants}:
-        return Derivation(shown[0], shown[1], None, "each term would need a factor of its own")
+        return Derivation(None, "each term would need a factor of its own")
     if not _holds(term.subs(values), quotient.subs(values), (running, old, new), 1 if rising else -1):
-        return Derivation(shown[0], shown[1], None, "the factor would not stay between 0 and 1")
+        return Derivation(None, "the factor would not stay between 0 and 1")
     leaves = constants | {old: _role("old", dtype), new: _role("new", dtype)}
-    return Derivation(shown[0], shown[1], _from_sympy(quotient, leaves, dtype))
+    return Derivation(_from_sympy(quotient, leaves, dtype))
 
 
 def _holds(term: Any, factor: Any, symbols: tuple[Any, Any, Any], sign: int) -> bool:
@@ -136,8 +131,10 @@ def _to_sympy(node: Expr, constants: dict[Any, Expr] | None) -> Any:
                 return mask + rest if fill else mask * rest
     functions = {
         "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv,
-        "neg": operator.neg, "pow": operator.pow, "cast": lambda x: x, "exp": sympy.exp, "exp2": lambda x: 2**x,
-        "log": sympy.log, "log2": lambda x: sympy.log(x, 2), "sqrt": sympy.sqrt, "rsqrt": lambda x: 1 / sympy.sqrt(x),
+        "neg": operator.neg, "pow": operator.pow, "cast": lambda x: x,
+        "exp": sympy.exp, "exp2": lambda x: 2**x, "log": sympy.log, "log2": lambda x: sympy.log(x, 2),
+        "sqrt": sympy.sqrt,
+        "rsqrt": lambda x: 1 / sympy.sqrt(x),
     }  # fmt: skip
     if node.name not in functions or (
         node.name == "cast" and constants is not None and "float" not in node.dtype

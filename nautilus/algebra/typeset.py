@@ -14,11 +14,13 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
+from nautilus.algebra.repair import Derivation
 from nautilus.ir import dtypes
 from nautilus.ir.dtypes import Number
 from nautilus.ir.expr import (
     TRUE,
     Load,
+    Named,
     Op,
     Reduce,
     conjuncts,
@@ -262,6 +264,58 @@ class _Setter:
             stacked = r" \\ ".join(f"{{{row}}}" for row in rows)
             signs = rf"{sign}_{{\substack{{{stacked}}}}}" if len(rows) > 1 else f"{sign}_{stacked}"
         return _Piece(f"{signs} {self.pieces[node.term].within(Binding.REDUCTION)}", Binding.REDUCTION)
+
+
+class _RepairSetter(_Setter):
+    """Some nodes are `given`. Exponents stay on the line, since they are what the reader must compare."""
+
+    def __init__(
+        self, body: Expr, total: Tensor, names: Mapping[Tensor, str], given: Mapping[Expr, str]
+    ) -> None:
+        self.given = given
+        super().__init__(body, names, total.axis_names)
+
+    def _piece(self, node: Expr) -> _Piece:
+        if node in self.given:
+            return _Piece(self.given[node])
+        match node:
+            case Op("exp", (power,)):
+                return _Piece(rf"\exp\left({self.pieces[power].text}\right)")
+            case Op("mul", (Op("pow", (divisor, power)), other) | (other, Op("pow", (divisor, power)))):
+                if constant_value(power) == -1:  # as SymPy spells a division
+                    return _operator("div", self.pieces[other], self.pieces[divisor])
+        return super()._piece(node)
+
+
+@dataclass(frozen=True)
+class RepairLatex:
+    quotient: str  # of a term under its new value and under its old, and what that comes to
+    update: str | None  # of the sum by one tile, if there is a repair
+
+
+def repair_latex(
+    total: Tensor, running: Load, derivation: Derivation, names: Mapping[Tensor, str]
+) -> RepairLatex:
+    """For the sum `total`, whose term reads `running`."""
+    assert total.body
+    series = next(node for node in walk(total.body) if isinstance(node, Reduce))
+
+    def text(node: Expr, given: Mapping[Expr, str] | None = None, needed: Binding = Binding.CASES) -> str:
+        return _RepairSetter(node, total, names, given or {}).pieces[node].within(needed)
+
+    element = text(running)
+    old, new = (rf"{element}^{{\,\text{{{age}}}}}" for age in ("old", "new"))
+    quotient = rf"\frac{{{text(series.term, {running: new})}}}{{{text(series.term, {running: old})}}}"
+    if derivation.factor is None:
+        return RepairLatex(quotient, None)
+    before, after = (Named(age, running.dtype, -1) for age in ("before", "after"))
+    factor = text(derivation.between(before, after), {before: old, after: new}, Binding.PRODUCT)
+    axes = {axis: name_latex(name) for axis, name in total.axis_names.items()}
+    partial = _subscripted(names.get(total, total.name), [axes[axis] for axis in total.axis])
+    tile = rf"\sum_{{{','.join(axes[axis] for axis in series.axes)} \in \text{{tile}}}}"
+    terms = text(series.term, {running: new}, Binding.REDUCTION)
+    update = rf"{partial} \leftarrow \boxed{{{factor}}} \cdot {partial} + {tile} {terms}"
+    return RepairLatex(rf"{quotient} = \boxed{{{factor}}}", update)
 
 
 def display(tensors: Sequence[Tensor]) -> str:

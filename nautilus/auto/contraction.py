@@ -105,7 +105,7 @@ class ContractionRule(Rule):
         self.sides = [side_of(self.member.formula, contraction, role, dtype) for role in "mn"]
 
     def needs_turning(self, side: Side) -> bool:
-        """wgmma reads float32 only along the sum, so the pre-pass transposes an operand that lies across it."""
+        """wgmma reads float32 only along the sum, so the pre-pass turns an operand that lies across it."""
         read = side.operands[0] if side.is_box else None
         across = (
             isinstance(read, Load)

@@ -13,6 +13,7 @@ from nautilus.auto.rolling import ChainRule
 from nautilus.auto.space import Space
 from nautilus.auto.tensor_cores import operand_type
 from nautilus.ir import dtypes
+from nautilus.ir.expr import Load
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
@@ -26,6 +27,7 @@ class Dependence:
 
     total: Stage
     needed: Stage
+    read: Load  # of `needed`, in the term of `total` with its inlined stages written out
     derivation: Derivation
     fused: bool
     verdict: str  # a sentence
@@ -66,7 +68,7 @@ def _dependences(space: Space) -> tuple[Schedule, list[Dependence]]:
                 saved = needed.tensor.size * chain.axis.extent * dtypes.size_of(stream) * passes
             else:
                 verdict = obstacle(stage, formulas) or _why_apart(stage, needed, space.options)
-            found.append(Dependence(stage, needed, derivation, bool(chain), verdict, saved))
+            found.append(Dependence(stage, needed, read, derivation, bool(chain), verdict, saved))
     return schedule, found
 
 

@@ -1,4 +1,4 @@
-"""The rules for a chain of reductions in one pass (see `chains`): what they share, and the plainest of them."""
+"""The rules for a chain of reductions in one pass (see `chains`): what they share, and the plainest."""
 
 from __future__ import annotations
 

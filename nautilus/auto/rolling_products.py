@@ -89,7 +89,7 @@ class ProductChainRule(ChainRule):
         return int((rows + streamed) * self.item)
 
     def cache_sides(self, schedule: Schedule, one: Pass) -> tuple[dict[str, list[Stage]], Loop, Loop]:
-        """Returns the shared tiles of each side, and the scores' loop within a tile and the one to pipeline."""
+        """The shared tiles of each side, the scores' loop within a tile and the one to pipeline."""
         scores, typed = schedule[self.scores.name], {"dtype": self.dtype} if self.dtype else {}
         tiles: dict[str, list[Stage]] = {}
         for name, side in self.sides.items():
@@ -123,7 +123,7 @@ class ProductChainRule(ChainRule):
 
 
 class MatrixChainRule(ProductChainRule):
-    """On tensor cores. Each warp keeps whole rows, so the scores go from one product to the next in registers."""
+    """On tensor cores. Each warp keeps whole rows, so the scores never leave its registers."""
 
     def declare_knobs(self) -> None:
         self.may_bulk = {name: side.is_box and not side.unaligned for name, side in self.sides.items()}
@@ -311,7 +311,7 @@ class RegisterChainRule(ProductChainRule):
         knobs: Knobs,
         vector: int,
     ) -> None:
-        """Both products give a thread the same rows, so that a row's maximum and repair are where they are used."""
+        """Both products give a thread the same rows, so that it holds their maximum and repair."""
         row = cut(stage, contraction.rows[0], "thread", own=knobs["thread_m"])
         column = cut(stage, contraction.columns[0], "strip", lane=knobs["lanes"], element=vector)
         depth = cut(stage, within, "step", vector=4)

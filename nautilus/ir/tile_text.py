@@ -60,7 +60,8 @@ class _Printer:
     def assign(self, assign: Assign) -> str:
         combiner = SYMBOLS.get(assign.combiner or "", assign.combiner or "")
         mask = "" if assign.mask is TRUE else f"  where {assign.mask}"
-        return f"{assign.target} {combiner}= {assign.value}{mask}{f'  by {assign.instruction}' * bool(assign.instruction)}"
+        means = f"  by {assign.instruction}" if assign.instruction else ""
+        return f"{assign.target} {combiner}= {assign.value}{mask}{means}"
 
     def layout(self, layout: Layout) -> Iterator[str]:
         for axis in layout.places:

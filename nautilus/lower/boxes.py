@@ -46,7 +46,8 @@ class Boxes:
         ):
             raise unmet("it must do nothing but copy between global and shared memory")
         tile, tensor, size = near.source, far.source, dtypes.size_of(far.dtype)
-        assert isinstance(tile, Tile) and isinstance(storage := tile.arrangement, Storage)
+        assert isinstance(tile, Tile) and isinstance(tile.arrangement, Storage)
+        storage = tile.arrangement
         axes = [near.indices[position].atom for position in storage.order]
         corner = tuple(at.part(lambda atom: atom not in axes) + at.offset for at in far.indices)
         along = [(at - start).atom for at, start in zip(far.indices, corner, strict=True)]

@@ -1,6 +1,6 @@
 """Which conditions a statement needs, where tiles hang over the edge of a tensor.
 
-An elementwise tile holds zeros beyond its tensor. So work on the chip needs no mask for the elements that will
+An elementwise tile holds zeros beyond its tensor. So work on the chip needs no mask for elements that will
 never be stored, and a sum needs none for the terms that those zeros wipe out. Everything else is masked.
 """
 

@@ -7,9 +7,9 @@
         work on this tile
         finish that fetch
 
-A plain copy is fetched by cp.async and needs no finishing. Any other, such as a transposing one, or any copy on
-a GPU without cp.async, is started into registers and finished from there. Bulk copies need no barrier, since
-they have signals of their own (see `rings`); and with a producer warp, their fetching is not done here at all.
+A plain copy is fetched by cp.async and needs no finishing. Any other, such as a transposing one, or any copy
+on a GPU without cp.async, is started into registers and finished from there. Bulk copies need no barrier,
+since they have signals of their own (see `rings`); with a producer warp they are not fetched here at all.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ def emit_pipeline(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> B
 def _work(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> tuple[Block, Block, Block]:
     """Registers that outlive an iteration, an iteration's work, and what is left to do after the last.
 
-    Work that begins and ends with a wgmma, perhaps the same, keeps the tensor cores busy across the back edge:
+    Work that begins and ends with a wgmma, perhaps the same, keeps the tensor cores busy between turns:
     the last is left running until the next iteration has issued its first, and its stage is freed only then.
     """
     use, rings, body = builder.uses(pipeline, outer), builder.rings[pipeline], pipeline.body

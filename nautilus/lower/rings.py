@@ -3,8 +3,8 @@
     producer: wait for `empty`; announce the bytes on `full`; start the copies
     consumer: wait for `full` before the first read; each warp arrives on `empty` after the last
 
-Use number u of a ring of S stages takes slot u % S, in phase u // S. A bulk copy outside any pipeline is a ring
-of one stage.
+Use number u of a ring of S stages takes slot u % S, in phase u // S. A bulk copy outside any pipeline is a
+ring of one stage.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ class Ring:
 
 
 def make_rings(copies: Sequence[Assign], body: Body, memory: Memory) -> list[Ring]:
-    """For the bulk loads among `copies`, whose readers are in `body`; in the order in which they are needed."""
+    """For the bulk loads among `copies`, whose readers are in `body`; in the order of need."""
     groups: dict[tuple[int, int], list[Assign]] = {}
     for copy in filter(tile.is_bulk_load, copies):
         readers = [number for number, step in enumerate(body) if copy.target.source in tile.sources((step,))]

@@ -53,7 +53,6 @@ class Running:
         self, derivation: Derivation, at: tuple[Index, ...], finish: Callable[[Expr], Expr]
     ) -> tuple[Body, Load]:
         """What computes the factor, unless an earlier sum needed the same; and the read of it."""
-        derivation = replace(derivation, term="")
         body: Body = ()
         if derivation not in self.factors:
             self.factors[derivation] = self.twin("repair")

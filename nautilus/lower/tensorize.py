@@ -56,7 +56,8 @@ class Tensorized:
         if len(reads) != 2:
             raise _unmet(placed, "its term must be the product of two tiles", "cache_operands makes them.")
         if reads[0].dtype != reads[1].dtype or reads[0].dtype not in OPERAND_TYPES:
-            cause = f"its operands are {reads[0].dtype} and {reads[1].dtype}, not both float16, bfloat16 or float32"
+            types = " and ".join(read.dtype for read in reads)
+            cause = f"its operands are {types}, not both float16, bfloat16 or float32"
             raise _unmet(placed, cause, "cache_operands can convert one.")
         if reads[0].dtype == "float32" and not request.tf32:
             raise _unmet(

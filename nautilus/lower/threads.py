@@ -1,4 +1,4 @@
-"""From Tile IR to Thread IR: walks a block's program, and adds what makes its threads wait for one another."""
+"""From Tile IR to Thread IR: walks a block's program, and adds whatever makes its threads wait."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ def alignments(formulas: Sequence[Formula], source: Tensor) -> list[dict[Var, Va
 def largest_common_part(
     formulas: Sequence[Formula], aligned: Sequence[dict[Var, Var]], source: Tensor
 ) -> Expr | None:
-    """In the first formula's axes. It holds the read of `source`, and uses no axis that this read does not."""
+    """In the first formula's axes. It holds the read of `source`, and uses only the axes of that read."""
     terms = [set(expr.walk(formula.term)) for formula in formulas]
     for node in reversed(list(expr.walk(formulas[0].term))):
         if isinstance(node, Index) or not node.vars <= aligned[0].keys() or has_computed_subscript(node):

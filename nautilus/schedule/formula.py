@@ -131,7 +131,7 @@ class _Cutter:
         return Formula(axes, term, COMBINERS[node.kind], node.axes, where)
 
     def hoist(self, node: Reduce, scope: tuple[Var, ...], guard: Expr) -> Expr:
-        # The guard may be what keeps the reduction's loads in bounds, so the part that bears on it goes along.
+        # The guard may keep the reduction's loads in bounds, so the part that bears on it goes along.
         guard = TRUE if _needs_no_guard(node) else _bearing_on(node.vars, guard)
         axes = tuple(axis for axis in dict.fromkeys(scope) if axis in node.vars | guard.vars)
         if node.kind in COMBINERS:

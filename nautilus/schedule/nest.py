@@ -50,6 +50,8 @@ def _stage_lines(launch: Placement, placed: Placed, depth: int) -> Iterator[Nest
         if placed.region and loop.axis and var.extent == 1 and not stage.claim_on(loop):
             continue  # the tile does not extend along this axis
         remark = _remark(loop, sharing if var in placed.axes else "")
+        if stage.persistent_blocks and loop.unit == "blockIdx.x":
+            remark += f", in turns by at most {stage.persistent_blocks} persistent blocks"
         text = f"for {loop} in range({var.extent}):{f'  # {remark}' if remark else ''}"
         yield NestLine(depth, text, stage.origin(loop), loop.unit)
         depth += 1

@@ -88,7 +88,7 @@ def _is_positive(value: Expr) -> bool:
 
 
 def bounds_on(axis: Var, condition: Expr) -> tuple[list[Index], list[Index], list[Expr]]:
-    """The inclusive lower and upper bounds that `condition` and its range put on `axis`, and what else it says."""
+    """The inclusive lower and upper bounds of `axis` under `condition`, and what else that says."""
     lower, upper, rest = [index(axis.lo)], [index(axis.hi)], []
     for part in expr.conjuncts(condition):
         slack = expr.slack(part)

@@ -23,7 +23,7 @@ class Repair:
 
 
 def find_repair(name: str, formula: Formula, running: Tensor, source: Formula) -> Repair:
-    """For the stage `name`, which reads `running`. Both formulas have their elementwise stages written out."""
+    """For the stage `name`, which reads `running`. In both formulas, elementwise stages are written out."""
 
     def obstacle(cause: str, remedy: str = "") -> ScheduleError:
         return ScheduleError(f"{name} cannot be summed while {running.name} is unfinished: {cause}.", remedy)

@@ -125,7 +125,7 @@ class Schedule:
         """Tiles, in "shared" or "local" memory, of whatever a reduction's term computes from `axes` alone.
 
         Where cache_read copies a tensor, this stores values ready for use: padded, gathered or scaled. With
-        `dtype`, a sum's factors and masks that use only `axes` become one tile of that type, for tensor cores.
+        `dtype`, a sum's factors and masks that use only `axes` become one tile of that type.
         """
         stage, scope = self[tensor], one_of(scope, SCOPES, "scope")
         formula = self._reduction(stage)
@@ -166,11 +166,10 @@ class Schedule:
     def _name_of(self, value: Expr, axes: Sequence[Var]) -> str | None:
         """Of the inlined stage that this value is."""
         for stage, formula in self._written_out(through_tiles=False).items():
-            if stage.inlined and len(moving := [axis for axis in formula.axes if axis.extent > 1]) == len(
-                axes
-            ):
-                if formula.at(dict(zip(moving, axes, strict=True))).term is value:
-                    return stage.name
+            moving = [axis for axis in formula.axes if axis.extent > 1]
+            alike = stage.inlined and len(moving) == len(axes)
+            if alike and formula.at(dict(zip(moving, axes, strict=True))).term is value:
+                return stage.name
         return None
 
     @primitive
@@ -402,7 +401,7 @@ class Schedule:
     def _reads(
         self, source: Tensor, readers: Sequence[StageRef], always_expand: bool = False
     ) -> tuple[dict[Stage, Formula], list[Load]]:
-        """The readers' formulas, written out where they read `source` by way of inlined stages; and the reads."""
+        """The readers' formulas, written out if they read `source` through inlined stages; and the reads."""
         actual = self.readers(source)
         stages = sorted({self[reader] for reader in _listed(readers)}, key=self.stages.index)
         indirect = [stage for stage in stages if always_expand or stage not in actual]

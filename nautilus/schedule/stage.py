@@ -289,7 +289,7 @@ class Stage:
 
     @primitive
     def persist(self, blocks: int) -> None:
-        """Launches at most `blocks` blocks, which work through the iterations that are bound to blockIdx.x."""
+        """Launches at most `blocks` blocks, which work through the iterations bound to blockIdx.x."""
         self.persistent_blocks = whole_number(blocks, "blocks")
 
     @primitive

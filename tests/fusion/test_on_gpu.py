@@ -1,4 +1,4 @@
-"""Fused attention is about as accurate as PyTorch's, and the masked and empty rows are what the formulas say."""
+"""Fused attention is about as accurate as PyTorch's, and masked rows are what the formulas say."""
 
 import pytest
 

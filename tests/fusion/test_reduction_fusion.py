@@ -1,4 +1,4 @@
-"""Dependent reductions become one pass, however they are spelled; and where they cannot, the reason is given."""
+"""Dependent reductions become one pass, however they are spelled; where they cannot, the reason is given."""
 
 import numpy as np
 import pytest
@@ -46,7 +46,8 @@ O[h, i, d] = sum(exp(S[h, i, j] - top[h, i]) / total[h, i] * V[h, j, d] for j in
     "distance penalty": f"S[h, i, j] = {DOT} / 6 - exp2(-(h + 1)) * abs(i - j)" + DIVIDE_FIRST,
     "bias tensor": f"bias: float32[L, T]\nS[h, i, j] = {DOT} / 6 + bias[i, j]" + DIVIDE_FIRST,
     "ragged lengths": f"length: int32[H]\nS[h, i, j] = {DOT} / 6 if j < length[h] else -inf" + DIVIDE_FIRST,
-    "grouped queries": (f"S[h, i, j] = {DOT} / 6" + DIVIDE_FIRST).replace("K[h,", "K[h // 4,").replace("V[h,", "V[h // 4,"),
+    "grouped queries": f"S[h, i, j] = {DOT} / 6".replace("K[h,", "K[h // 4,")
+    + DIVIDE_FIRST.replace("V[h,", "V[h // 4,"),
     "no softmax": f"S[h, i, j] = {DOT} / 64\nO[h, i, d] += sigmoid(S[h, i, j]) * V[h, j, d]",
 }  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""Any contraction reaches the tensor cores through the same lowering, and each feature can be switched off."""
+"""Any contraction reaches the tensor cores through one lowering, and each feature can be switched off."""
 
 import pytest
 
@@ -15,11 +15,14 @@ CONTRACTIONS = {
     "both transposed": "A: float16[104, 72]\nB: float16[88, 104]\nC[i, j] += A[k, i] * B[j, k]",
     "unaligned": PRODUCT.replace("72, 88, 104", "67, 45, 101"),
     "skinny": PRODUCT.replace("72, 88, 104", "5, 72, 1100"),
-    "grouped axes": "A: bfloat16[2, 5, 13, 3, 24]\nB: bfloat16[2, 3, 24, 40]\nC[b, x, y, j] += A[b, x, y, p, q] * B[b, p, q, j]",
+    "grouped axes": "A: bfloat16[2, 5, 13, 3, 24]\nB: bfloat16[2, 3, 24, 40]\n"
+    "C[b, x, y, j] += A[b, x, y, p, q] * B[b, p, q, j]",
     "convolution": "X: bfloat16[2, 9, 9, 16]\nG: bfloat16[24, 3, 3, 16]\nY: bfloat16[2, 7, 7, 24]\n"
     "Y[n, y, x, f] += X[n, y + r, x + s, c] * G[f, r, s, c]",
-    "int8 weights": "X: float16[70, 64]\nW: int8[64, 48]\ns: float16[48]\nY[i, j] += X[i, k] * (W[k, j] * s[j])",
-    "scales by group": "X: bfloat16[70, 64]\nW: int8[64, 48]\ns: float32[2, 48]\nY[i, j] += X[i, k] * W[k, j] * s[k // 32, j]",
+    "int8 weights": "X: float16[70, 64]\nW: int8[64, 48]\ns: float16[48]\n"
+    "Y[i, j] += X[i, k] * (W[k, j] * s[j])",
+    "scales by group": "X: bfloat16[70, 64]\nW: int8[64, 48]\ns: float32[2, 48]\n"
+    "Y[i, j] += X[i, k] * W[k, j] * s[k // 32, j]",
     "epilogue": PRODUCT + "\nbias: float32[N]\nY: bfloat16[M, N]\nY[i, j] = tanh(C[i, j] / 100 + bias[j])",
 }  # fmt: skip
 
