@@ -55,17 +55,24 @@ def transaction(path: Path, write: bool = False) -> Iterator[sqlite3.Connection]
         with closing(_begin(path, write)) as connection:
             yield connection
             connection.commit()
-    except (OSError, sqlite3.OperationalError) as error:
+    except (OSError, sqlite3.DatabaseError, ValueError) as error:
+        if _is_damage(error):
+            raise StoreError(
+                f"The run store {path} is damaged: {error}.",
+                "It has been left as it is. Move it away, or set NAUTILUS_HOME to another folder.",
+            ) from error
         raise StoreError(
             f"The run store {path} cannot be {'written' if write else 'read'}: {error}.",
             "Finished trials are safe. Check the disk's free space and the folder's permissions, "
             "or set NAUTILUS_HOME to another folder.",
         ) from error
-    except (sqlite3.DatabaseError, ValueError) as error:
-        raise StoreError(
-            f"The run store {path} is damaged: {error}.",
-            "It has been left as it is. Move it away, or set NAUTILUS_HOME to another folder.",
-        ) from error
+
+
+def _is_damage(error: Exception) -> bool:
+    """Whether the fault lies in the file, and not in the disk or the folder."""
+    if isinstance(error, sqlite3.OperationalError):
+        return error.sqlite_errorcode == sqlite3.SQLITE_ERROR  # a table or a column is missing
+    return not isinstance(error, OSError)
 
 
 def verify(connection: sqlite3.Connection) -> None:
@@ -79,6 +86,7 @@ def _begin(path: Path, write: bool) -> sqlite3.Connection:
     blank = not path.exists() or path.stat().st_size == 0
     in_memory = blank and not write
     connection = sqlite3.connect(":memory:" if in_memory else path, _BUSY_SECONDS, isolation_level=None)
+    connection.text_factory = bytes.decode  # so that text which is not UTF-8 is a ValueError, like bad JSON
     try:
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("PRAGMA synchronous = NORMAL")

@@ -44,7 +44,7 @@ def read_run(content: bytes) -> tuple[Run, list[tuple[Trial, Trace]]]:
         trials = [(decode(Trial, entry), decode(Trace, entry["schedule"])) for entry in entries]
         _verify(run, [trial for trial, _ in trials])
     except (ValueError, KeyError, RecursionError) as error:
-        detail = f"it lacks {error}" if isinstance(error, KeyError) else error
+        detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise StoreError(
             f"The run file is damaged, or is not one: {detail}.", "Save the run again."
         ) from error
@@ -61,6 +61,8 @@ def _verify(run: Run, trials: list[Trial]) -> None:
         raise ValueError("trials are missing")
     if any((trial.status == "ok") != (trial.time_us is not None and trial.time_us >= 0) for trial in trials):
         raise ValueError("a trial's time does not go with its status")
+    if run.best_us is not None and run.best_us < 0:  # it would beat every true result in the store
+        raise ValueError("its best time is impossible")
     if not 0 <= run.created < _YEAR_3000:
         raise ValueError("its date is impossible")
     timed: set[int | None] = {trial.number for trial in trials if trial.time_us is not None}

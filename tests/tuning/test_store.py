@@ -146,6 +146,14 @@ def test_a_damaged_or_newer_store_is_refused_and_left_alone(store, product, kind
     assert store.path.read_bytes() == before
 
 
+@pytest.mark.parametrize("damage", ["DROP TABLE trials", "UPDATE runs SET record = CAST(x'7bff' AS TEXT)"])
+def test_damage_inside_a_sound_file_is_not_blamed_on_the_disk(store, product, damage):
+    add_run(store, product(), [1.0])
+    execute_sql(store.path, damage)
+    with pytest.raises(StoreError, match=r"is damaged.*Move it away"):
+        tuning.dump_run(store, 1)
+
+
 def test_a_home_that_is_a_file_is_named(tmp_path, product):
     (tmp_path / "home").write_text("")
     with pytest.raises(StoreError, match="NAUTILUS_HOME"):
@@ -176,6 +184,8 @@ def test_a_run_file_loads_elsewhere_as_a_recording(store, product, tmp_path):
         (lambda file: file["trials"][0].update(time_us=None), "does not go with"),
         (lambda file: file["trials"][0].update(knobs={"tile": [1]}), "out of place"),
         (lambda file: file["run"].update(best_trial=2), "winner"),
+        (lambda file: file["run"].update(best_us=-1), "best time"),
+        (lambda file: file["run"]["plan"].update(strategy="x"), r"random\. Save"),
         (lambda file: file["run"].update(created=1e300), "date"),
         (lambda file: file["run"]["plan"].update(trials=0), "number of trials"),
         (lambda file: file["run"].pop("problem"), "damaged"),
