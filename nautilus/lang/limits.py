@@ -26,6 +26,12 @@ def too_long() -> LimitError:
     return LimitError(f"The formula is past the limit of {MAX_OPERATIONS:,} operations.", _SPLIT_IT)
 
 
+def too_large(line: int | None = None) -> LimitError:
+    return LimitError(
+        f"A constant is too large: the limit on whole numbers is 2**{MAX_CONSTANT_BITS}.", line=line
+    )
+
+
 def checked(value: Expr) -> Expr:
     depth, operations = expr.measure(value)
     if depth > MAX_DEPTH:
@@ -50,7 +56,7 @@ def check_tensor_count(count: int) -> None:
 
 def check_constant_bits(bits: float) -> None:
     if bits > MAX_CONSTANT_BITS:
-        raise LimitError(f"A constant is too large: the limit on whole numbers is 2**{MAX_CONSTANT_BITS}.")
+        raise too_large()
 
 
 def check_shape(subject: str, shape: Sequence[int]) -> None:

@@ -28,7 +28,7 @@ from nautilus.lang.extents import Extents
 from nautilus.lang.formula import Formula, at_line, check_size, excerpt, subscripts_of
 from nautilus.lang.literals import literal
 from nautilus.lang.loads import check_rank
-from nautilus.lang.names import count_of, did_you_mean, type_named
+from nautilus.lang.names import TYPES, count_of, did_you_mean, type_named
 from nautilus.lang.reductions import Loop, reduction
 from nautilus.lang.text import MAX_BYTES, decode, plain_lines, statements
 from nautilus.lang.values import Program, Tensor, define, shape_of
@@ -147,6 +147,12 @@ class _Reader:
                 if self.outputs:
                     raise DefinitionError(f"The outputs are already named, on line {self.outputs.lineno}.")
                 self.outputs = statement
+            case ast.Assign([ast.Name(name)], ast.Subscript(ast.Name(kind)) as shaped) if (
+                kind in TYPES and kind not in self.lines
+            ):
+                raise DefinitionError(
+                    "A declaration takes a colon, not =.", f"Write {name}: {ast.unparse(shaped)}"
+                )
             case ast.Assign(targets) if all(isinstance(x, ast.Name) for t in targets for x in _listed(t)):
                 for name, value in constants_of(statement):
                     self._constant(name, value, statement.lineno)

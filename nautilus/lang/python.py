@@ -60,7 +60,7 @@ def where(condition: object, chosen: object, other: object) -> Value:
 
 def _text(name: object) -> str:
     if not isinstance(name, str):
-        raise DefinitionError(f"A name is a string, not a {type(name).__name__}.")
+        raise DefinitionError(f"A name is a string, not {type(name).__name__}.")
     return name
 
 

@@ -84,6 +84,12 @@ def statements(text: str) -> list[ast.stmt]:
 def _explained(error: SyntaxError) -> Exception:
     if "too many nested" in error.msg:
         return LimitError("The formula is past the limit on nesting, 200 brackets.", line=error.lineno)
+    if "integer string conversion" in error.msg:
+        return limits.too_large(error.lineno)
+    if "leading zeros" in error.msg:
+        return DefinitionError(
+            "A whole number cannot start with 0.", "Thousands take no comma: write 1024.", error.lineno
+        )
     written = " ".join((error.text or "").split())
     remedy = f"The line reads: {written}" if written.isprintable() and 0 < len(written) <= 120 else ""
     if "[]" in written.replace(" ", ""):

@@ -20,15 +20,15 @@ from nautilus.lang.names import type_named
 from nautilus.lang.reductions import Loop
 
 
-def _unary(name: str) -> Callable[[Value], Value]:
+def _unary(name: str) -> Callable[[object], Value]:
     return lambda self: call(name, self)
 
 
-def _binary(name: str) -> Callable[[Value, object], Value]:
+def _binary(name: str) -> Callable[[object, object], Value]:
     return lambda self, other: call(name, self, other)
 
 
-def _both_ways(name: str) -> tuple[Callable[[Value, object], Value], Callable[[Value, object], Value]]:
+def _both_ways(name: str) -> tuple[Callable[[object, object], Value], Callable[[object, object], Value]]:
     return _binary(name), lambda self, other: call(name, other, self)
 
 
@@ -95,6 +95,21 @@ class Tensor(math_level.Tensor):
     def __getitem__(self, subscripts: object) -> Value:
         listed = subscripts if isinstance(subscripts, tuple | list) else [subscripts]
         return Value(load(self, [operand_of(subscript) for subscript in listed]))
+
+    def __call__(self, *subscripts: object) -> Value:
+        """TVM's other spelling, as in `lambda *i: A(*i)`."""
+        return self[subscripts]
+
+    # A scalar needs no subscripts. For any other tensor, these raise an error that asks for them.
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("sub")
+    __mul__, __rmul__ = _both_ways("mul")
+    __truediv__, __rtruediv__ = _both_ways("div")
+    __pow__, __rpow__ = _both_ways("pow")
+    __neg__ = _unary("neg")
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise DefinitionError("Tensors have no @.", 'Write nt.einsum("ik,kj->ij", A, B).')
 
     __iter__ = None  # or Python would subscript it with 0, 1, 2, ... for ever
 

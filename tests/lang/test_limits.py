@@ -25,6 +25,7 @@ PAST_A_LIMIT = {
     "inferred elements": ("X: f32[10**9]\nY[i, j] = X[i] * X[j]", r"2\*\*48 elements"),
     "range": (START + "sum(1 for k in range(10**18))", r"2\*\*48 elements"),
     "tower": ("N = 9**9**9", "constant is too large"),
+    "digits": ("N = " + "9" * 5000, "constant is too large"),
     "shift": ("N = 1 << 10**12", "constant is too large"),
     "squaring": (
         "a0 = 99\n" + "".join(f"a{n + 1} = a{n} * a{n}\n" for n in range(50)),

@@ -106,6 +106,8 @@ def test_windows_1252_and_files(tmp_path):
     ("line", "expected"),
     {
         "Y[i] = x[i] +": "Syntax error",
+        "Z = float32[8, 2]": "Write Z: float32[8, 2]",
+        "width = 1,024": "Thousands take no comma",
         "Y[i] = (x[i]": "never closed",
         "Y[i] = X[i]": "Unknown tensor X. Did you mean x?",
         "Y[i] = x[i] * alhpa": "Unknown name alhpa. Did you mean alpha?",

@@ -56,6 +56,13 @@ def test_axes_are_named_after_parameters_and_known_to_the_stage():
     assert [axis.name for axis in nt.compute(X.shape, lambda *at: X[at]).axis] == ["i0", "i1"]
 
 
+def test_a_tensor_can_be_called_and_a_scalar_needs_no_subscripts():
+    row, scale = nt.placeholder(3), nt.placeholder(())
+    scaled = nt.compute(3, lambda *i: (1 - scale) * row(*i))
+    (result,) = evaluate(Program((row, scale, scaled)), [np.float32([1, 2, 4]), np.array(3, "float32")])
+    assert result.tolist() == [-2, -4, -8]
+
+
 def test_scalars_and_parsed_tensors():
     (total,) = nt.parse("X: f32[3]\ntotal[()] += X[i]").outputs
     half = nt.compute((), lambda: total[()] / 2, dtype="half")
@@ -70,6 +77,9 @@ def test_scalars_and_parsed_tensors():
         (lambda: nt.compute(4, lambda i: X[i]), "given 1 subscript"),
         (lambda: nt.compute(4, lambda i: X[i, :]), "cannot hold a slice"),
         (lambda: nt.compute(4, lambda i: X), "whole tensor"),
+        (lambda: nt.compute(4, lambda i: 2 * X), "whole tensor"),
+        (lambda: X + X, "whole tensor"),
+        (lambda: X @ X, "einsum"),
         (lambda: nt.compute(4, lambda i: None), "cannot hold a NoneType"),
         (lambda: nt.compute(4, lambda i, j: 0), "one parameter an axis"),
         (lambda: nt.compute(4, lambda i: 1 if 0 < i < 3 else 0), "nt.where"),
