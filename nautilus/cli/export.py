@@ -41,8 +41,10 @@ def export(
     run = chosen.run
     text = kernel.standalone(output.name, f"{run.best_us:,.1f} us, {run.timing_label}." if run else None)
     write_file(output, text.encode(), replace=True)
+    prefix = ascii_name(kernel.name)  # which is not the given name, if C++ would not take that
     if as_json:
         timing = {"best_us": run and run.best_us, "timing": run and run.timing}
-        say_json(chosen.to_json() | timing | {"output": str(output), "name": ascii_name(kernel.name)})
+        say_json(chosen.to_json() | timing | {"output": str(output), "name": prefix})
     else:
         say(f"Wrote {output} for the {given.target.title}, with {chosen.description}.")
+        say(f"It defines {prefix}_launch and {prefix}_workspace_bytes.")

@@ -75,6 +75,8 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def write_file(path: Path, content: bytes, replace: bool) -> None:
     """Leaves the file whole or as it was."""
     try:
+        if path == Path("-"):
+            raise ArgumentError("-o takes a file, and - does not stand for the screen.", "Name a file.")
         if path.is_dir():
             raise ArgumentError(f"{path} is a folder.", "Name a file.")
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must stay what it is

@@ -66,6 +66,9 @@ def show(
         return
     say(f"{file.name} for the {given.target.title}, with {chosen.description}.")
     say_section("Formula", formula)
+    if not built.launches:
+        say("\nThe outputs are empty, so nothing is launched.")
+        return
     for note in notes:
         say(f"\n{note}")
     say_section("Schedule", chosen.schedule.to_python() or NO_STEPS)

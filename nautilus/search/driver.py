@@ -53,11 +53,20 @@ def minimize(
     # A round costs more as trials gather, and each teaches less, so the batches grow.
     while batch := search.ask(min(2 + len(history) // 64, 16, trials - len(history))):
         for candidate in batch:
-            time = measure(candidate)
-            time = float(time) if time is not None and math.isfinite(time) else None
+            time = _as_time(measure(candidate))
             search.tell(candidate, time)
             history.append((candidate, time))
     successes = [(candidate, time) for candidate, time in history if time is not None]
     if not successes:
         return Result(None, None, history)
     return Result(*min(successes, key=lambda trial: trial[1]), history)
+
+
+def _as_time(result: float | None) -> float | None:
+    """NaN and infinity are failures too."""
+    try:
+        return float(result) if result is not None and math.isfinite(result) else None
+    except TypeError:
+        raise ArgumentError(
+            f"measure returned {result!r:.60}.", "Return one time as a number, or None for a failure."
+        ) from None

@@ -211,6 +211,21 @@ def test_bad_input_gets_a_message_and_status_2(nautilusc, arguments, message):
     assert Store().runs() == []
 
 
+def test_export_tells_the_names_that_it_really_used(nautilusc):
+    done = nautilusc("export", "product.nt", "-o", "out.cu", "--name", "my gemm")
+    assert "my_gemm_launch" in done.out
+    assert "cudaError_t my_gemm_launch(" in Path("out.cu").read_text()
+
+
+def test_a_dash_does_not_become_a_file(nautilusc):
+    assert nautilusc("export", "product.nt", "-o", "-").status == 2
+    assert not Path("-").exists()
+
+
+def test_an_empty_output_is_shown_as_no_launch(nautilusc):
+    assert "nothing is launched" in nautilusc("show", "product.nt", "--size", "M=0").out
+
+
 def test_a_damaged_store_is_named_and_does_not_block_exporting(nautilusc):
     Store().path.write_text("notes")
     assert nautilusc("runs").status == nautilusc("tune", "product.nt").status == 2

@@ -161,13 +161,14 @@ def test_belief_is_sure_near_trials_and_names_the_knobs_that_matter():
         ({"candidates": []}, "one or more dicts"),
         ({"candidates": [1, 2]}, "one or more dicts"),
         ({"trials": 0}, "at least 1"),
+        ({"measure": lambda point: (1.0, 0.1)}, "one time as a number"),
         ({"seed": "x"}, "whole number"),
         ({"strategy": "genetic"}, "bayesian, annealing, random"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(NautilusError, match=message):
-        minimize(bowl, **{"candidates": GRID, **arguments})
+        minimize(**{"measure": bowl, "candidates": GRID, **arguments})
 
 
 def test_importing_the_search_leaves_the_slow_packages_alone():
