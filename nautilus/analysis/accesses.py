@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from nautilus.analysis import banks, sites
 from nautilus.analysis.footprint import distinct_values
@@ -100,15 +101,21 @@ def _instruction_accesses(site: Site, launch: Launch) -> Iterator[Access]:
                 yield tile_at(a, False, 64 * depth, leader)
         case BulkLoad(start, tensor_map, corner) | BulkStore(start, tensor_map, corner):
             *rows_of_box, length = tensor_map.box
-            box = [Var("row", extent) for extent in rows_of_box]
-            within = (*map(index, box), index(0))
+            box = _loops_over(tuple(rows_of_box))
+            within = (*(index(loop.counter) for loop in box), index(0))
             offset = flatten(
                 (at + row for at, row in zip(corner, within, strict=True)), tensor_map.buffer.shape
             )
-            by_rows = replace(site, loops=(*site.loops, *(Loop(row, "whole", False) for row in box)))
+            by_rows = replace(site, loops=(*site.loops, *box))
             stores = isinstance(statement, BulkStore)
             yield Access(by_rows, tensor_map.buffer, offset, stores, length, (), True, True)
             yield tile_at(start, not stores, math.prod(tensor_map.box))
+
+
+@cache
+def _loops_over(rows: tuple[int, ...]) -> tuple[Loop, ...]:
+    """The same for boxes of one shape, so that the panels of a tile count as one stream of reads."""
+    return tuple(Loop(Var("row", extent), "whole", False) for extent in rows)
 
 
 def count_access(access: Access, sampler: Sampler) -> AccessCount:

@@ -40,7 +40,7 @@ _NOTES = {  # what the formula counts; why the model may find less; why more
     ),
     "l2": (
         "The formula counts what the threads ask for.",
-        "L1, lanes that share a sector, and masks at the edges save some of that.",
+        "L1, lanes that share a sector, and masks save some of that.",
         "Memory moves in sectors of 32 bytes, and these accesses use only part of each.",
     ),
     "shared": (

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nautilus.analysis.footprint import distinct_values
+from nautilus.analysis.masking import term_conditions
 from nautilus.analysis.sampling import depends_on_data, evaluate, points
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load, Op, Reduce
@@ -41,7 +42,7 @@ class Roofline:
 
 @dataclass(frozen=True)
 class Workload:
-    """An operation is one operator or function on data; a multiply-add is two."""
+    """An operation is one operator or function on data; a multiply-add is two. Masked ones do not count."""
 
     operations: Mapping[str, int]  # by type; "tensor" and "tf32" are products that tensor cores could sum
     least_bytes: int  # the part of each input that is read, and each output, once
@@ -77,10 +78,11 @@ class Workload:
 def workload(program: Program) -> Workload:
     operations: dict[str, float] = defaultdict(float)
     read: dict[object, dict[Load, float]] = defaultdict(dict)
+    needed = term_conditions(program)
     for tensor in program.tensors:
         if tensor.body is None or not tensor.size:
             continue
-        for node, axes, times in _evaluations(tensor.body, tensor.axis, ()):
+        for node, axes, times in _evaluations(tensor.body, tensor.axis, needed[tensor]):
             match node:
                 case Load(Tensor(shape=shape) as source, indices) if times:
                     running = {axis: axis.extent for axis in axes}
@@ -106,9 +108,12 @@ def _evaluations(
     while stack:
         node = stack.pop()
         outer = tuple(axis for axis in axes if axis in node.vars)
-        kept = tuple(condition for condition in conditions if condition.vars <= node.vars)
+        kept = _within(conditions, node.vars)
         if isinstance(node, Reduce):
-            inner = outer + node.axes, kept + expr.conjuncts(node.where)
+            inner = (
+                outer + node.axes,
+                _within(conditions, node.vars.union(node.axes)) + expr.conjuncts(node.where),
+            )
             yield node, inner[0], _holding(*inner)
             yield from _evaluations(node.term, *inner)
             yield from _evaluations(node.where, inner[0], kept)
@@ -116,6 +121,10 @@ def _evaluations(
             yield node, outer, _holding(outer, kept)
             stack += [child for child in node.children if child not in seen]
             seen.update(node.children)
+
+
+def _within(conditions: tuple[Expr, ...], axes: frozenset[Var]) -> tuple[Expr, ...]:
+    return tuple(condition for condition in conditions if condition.vars <= axes)
 
 
 def _holding(axes: tuple[Var, ...], conditions: tuple[Expr, ...]) -> float:

@@ -1,0 +1,75 @@
+"""Which elements and terms of a program a mask makes needless, so that no schedule has to compute them."""
+
+from __future__ import annotations
+
+from nautilus.analysis.sampling import depends_on_data
+from nautilus.ir import expr
+from nautilus.ir.expr import COMBINERS, Load, Op, Reduce
+from nautilus.ir.index import Var, index
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Program, Tensor
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.repairs import needed_conditions
+
+Conditions = tuple[Expr, ...]
+_MOST_WRITTEN_OUT = 64  # operations of a formula that carries a mask to its readers
+
+
+def term_conditions(program: Program) -> dict[Tensor, Conditions]:
+    """For each stage, what must hold of its axes and its reduction's for a value to matter."""
+    found = _of_reductions(program)
+    wanted: dict[object, set[Expr]] = {output: set() for output in program.outputs}
+    for tensor in reversed(program.tensors):
+        if tensor.body is None:
+            continue
+        found[tensor] = (*found.get(tensor, ()), *wanted.get(tensor, ()))
+        for load, guard in expr.guarded_loads(tensor.body):
+            own = _on_source(load, (*found[tensor], *expr.conjuncts(guard)))
+            wanted[load.source] = wanted.get(load.source, own) & own
+    return found
+
+
+def _of_reductions(program: Program) -> dict[Tensor, Conditions]:
+    """A term is needless where it is 0 in a sum or -inf in a maximum, perhaps by way of earlier stages."""
+    carriers: dict[object, Expr] = {}
+    found = {}
+
+    def written_out(node: Expr) -> Expr | None:
+        if isinstance(node, Load) and node.source in carriers and (axes := _own_axes(node)) is not None:
+            return expr.substitute(
+                carriers[node.source], {own: index(theirs) for theirs, own in axes.items()}
+            )
+        return None
+
+    for tensor in program.tensors:
+        if tensor.body is None:
+            continue
+        body = expr.rewrite(tensor.body, written_out) if carriers else tensor.body
+        match body:
+            case Op("cast", (Reduce() as whole,)) | (Reduce() as whole) if whole.kind in COMBINERS:
+                formula = Formula(tensor.axis, whole.term, COMBINERS[whole.kind], whole.axes)
+                found[tensor] = tuple(needed_conditions(formula))
+            case _ if expr.measure(body)[1] <= _MOST_WRITTEN_OUT and _selects(body):
+                carriers[tensor] = body
+    return found
+
+
+def _selects(body: Expr) -> bool:
+    return any(isinstance(node, Op) and node.name == "where" for node in expr.walk(body))
+
+
+def _on_source(load: Load, conditions: Conditions) -> set[Expr]:
+    """Those that say which elements are read, in the axes of the tensor that is read."""
+    axes = _own_axes(load) or {}
+    known = (x for x in conditions if x.vars and x.vars <= axes.keys() and not depends_on_data(x))
+    return {expr.substitute(x, {theirs: index(own) for theirs, own in axes.items()}) for x in known}
+
+
+def _own_axes(load: Load) -> dict[Var, Var] | None:
+    """The source's axis for each of the reader's, if every subscript is a plain axis of its own."""
+    assert isinstance(load.source, Tensor)
+    pairs = [
+        (at.atom, own) for at, own in zip(load.indices, load.source.axis, strict=False) if own.extent > 1
+    ]
+    axes = {theirs: own for theirs, own in pairs if isinstance(theirs, Var)}
+    return axes if len(axes) == len(pairs) else None
