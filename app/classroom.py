@@ -9,11 +9,12 @@ from functools import lru_cache
 
 import streamlit as st
 
-from app import diff, gauges, levels, listing, memory, recordings, state, theme, widgets, words
+from app import derivation, diff, gauges, levels, listing, memory, recordings, state, theme, widgets, words
 from app.bars import Bar, bars
 from app.gauges import Gauge
 from app.lessons import Experiment, Lesson, without_barrier
 from app.reasons import reasons
+from app.views import special
 from app.work import Design, Work, design_of
 from nautilus import analysis, emulate
 from nautilus.analysis.accesses import AccessCount
@@ -161,7 +162,17 @@ def views(lesson: Lesson, desk: Desk) -> None:
         widgets.show_error(desk.refusal, "The last schedule that worked is still on show.")
     _verdict(desk)
     tabs = ["Schedule", "What changed", "Memory", "CUDA", "Loop nest"]
-    edit, change, traffic, cuda, nest = st.tabs(tabs, key="lesson-tab", on_change="rerun")
+    launch = _longest_launch(design) if design.lowered.module.launches else None
+    further = {} if launch is None else special(design, launch)
+    if derivation.has_derivation(design):
+        further["Derivation"] = lambda design, _: derivation.derivation(design)
+    edit, change, traffic, cuda, nest, *others = st.tabs(
+        [*tabs, *further], key="lesson-tab", on_change="rerun"
+    )
+    for tab, view in zip(others, further.values(), strict=True):
+        if tab.open:
+            with tab:
+                view(design, launch or 0)
     with edit:
         editors(lesson, desk, earlier)
     if change.open:

@@ -1,6 +1,7 @@
 """What a formula says and asks for: its mathematics, its work, and its stages with their launches."""
 
 import html
+from collections.abc import Mapping
 
 import streamlit as st
 
@@ -28,12 +29,16 @@ def typeset(design: Design) -> None:
     stages = [tensor for tensor in program.tensors if tensor.body]
     with st.container(border=True, key="nt-typeset", gap=None):
         for tensor in stages[:_MOST_FORMULAS]:
-            if len(text := algebra.latex(tensor, program.names)) <= _LONGEST_LATEX:
-                st.latex(text, width="content")
-            else:
-                widgets.note(f"The formula of {program.names[tensor]} is too long to typeset.")
+            show_latex(algebra.latex(tensor, program.names), program.names[tensor])
         if len(stages) > _MOST_FORMULAS:
             widgets.note(f"… and {len(stages) - _MOST_FORMULAS} more stages.")
+
+
+def show_latex(text: str, name: str) -> None:
+    if len(text) <= _LONGEST_LATEX:
+        st.latex(text, width="content")
+    else:
+        widgets.note(f"The formula of {name} is too long to typeset.")
 
 
 def workload(design: Design) -> None:
@@ -66,16 +71,18 @@ def stage_graph(design: Design) -> None:
     """The formula's tensors. A frame holds a stored one, with those that are computed on the way to it."""
     program, schedule = design.program, design.schedule
     numbers = {tensor: number for number, tensor in enumerate(program.tensors)}
+    holders = {tensor: _holder(stage, program) for tensor in numbers if (stage := schedule.producer(tensor))}
+    owners = {stage: tensor for tensor, stage in holders.items() if not stage.inlined}
     launches: dict[Tensor, list[str]] = {}
     for number, launch in enumerate(design.lowered.module.launches, 1):
-        launches.setdefault(_served_by(schedule[launch.name], program), []).append(str(number))
+        launches.setdefault(_served_by(schedule[launch.name], owners), []).append(str(number))
 
     frames: dict[Tensor, set[Tensor]] = {}  # an inlined tensor is computed wherever it is read
     nodes: dict[Tensor | None, list[str]] = {stored: [] for stored in (None, *launches)}
     for tensor in reversed(program.tensors):
-        stage = schedule.producer(tensor)
+        stage = holders.get(tensor)
         if stage and not stage.inlined:
-            frames[tensor] = {_served_by(stage, program)}
+            frames[tensor] = {_served_by(stage, owners)}
         for operand in tensor.operands:
             frames.setdefault(operand, set()).update(frames.get(tensor, ()))
         own = frames.get(tensor, set()) & launches.keys() if tensor.body else set()
@@ -93,13 +100,19 @@ def stage_graph(design: Design) -> None:
         st.graphviz_chart(_GRAPH.format(grey=theme.MUTED, body="\n".join(lines)))
 
 
-def _served_by(stage: Stage, program: Program) -> Tensor:
+def _holder(stage: Stage, program: Program) -> Stage:
+    """Of a tensor's values. Where only its last factor is inlined, that is the stage of its reduction."""
+    sources = (load.source for load in stage.formula.loads if load.source not in program.names)
+    return next(filter(None, map(stage.schedule.producer, sources)), stage) if stage.inlined else stage
+
+
+def _served_by(stage: Stage, owners: Mapping[Stage, Tensor]) -> Tensor:
     """The formula's stored tensor that the stage's launch works toward, such as C for C_partial."""
     root = root_of(stage)
     readers = stage.schedule.readers(root.tensor)
-    if readers and (root.tensor not in program.names or root.inlined):
-        return _served_by(readers[0], program)
-    return root.tensor
+    if readers and root not in owners:
+        return _served_by(readers[0], owners)
+    return owners.get(root, root.tensor)
 
 
 def _node(program: Program, tensor: Tensor, scope: str) -> str:

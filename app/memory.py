@@ -11,6 +11,7 @@ from app.work import Design
 from nautilus import analysis
 from nautilus.analysis import AccessCount, AccessPattern, WarpAccess
 from nautilus.analysis.banks import BANK_BYTES, BANKS, LINE_BYTES, SECTOR_BYTES
+from nautilus.ir import tile
 
 _WASTEFUL = 1.05
 _WORDS_A_SECTOR = SECTOR_BYTES // BANK_BYTES
@@ -32,6 +33,10 @@ def accesses(design: Design, launch: int) -> None:
                 captions=[words.markdown(f"{each.count.purpose}. {_cost(each.count)}") for each in patterns],
                 label_visibility="collapsed",
             )
+            if _has_background_accesses(design, launch):
+                widgets.note(
+                    "The [[copy engine]] and wgmma reach memory by themselves, so they are not listed."
+                )
     with right:
         pattern = patterns[number]
         access = _chosen_warp(design, launch, pattern)
@@ -48,6 +53,11 @@ def accesses(design: Design, launch: int) -> None:
                 widgets.note("A subscript is read from data, so these addresses are only an example.")
         marked = views.cuda_lines(design, {pattern.count.origin})
         listing.listing(design.source.text, key="access-source", label="CUDA", height=230, marked=marked)
+
+
+def _has_background_accesses(design: Design, launch: int) -> bool:
+    steps = tile.steps(design.lowered.tiles[launch].body)
+    return any(isinstance(step, tile.Assign) and step.instruction in ("tma", "wgmma") for step in steps)
 
 
 @lru_cache(maxsize=32)

@@ -7,7 +7,6 @@ from app.cells import Panel, Tone, cells
 from app.work import Design
 from nautilus.analysis import pictures
 from nautilus.analysis.pictures import Holding, Mark, Owner, Scene
-from nautilus.ir.thread import Launch, Roles
 
 _PLAY_SECONDS = 0.8
 _HEADINGS = {"global": "Global memory", "shared": "→ Shared memory", "local": "→ Registers"}
@@ -37,7 +36,6 @@ def stepper(design: Design, launch: int) -> None:
             f"{order} Orange is what the [[block]] reads now, and green its [[thread]] {owner.thread}'s part."
         )
     st.fragment(_frame, run_every=_PLAY_SECONDS if playing else None)(design, scene, owner, playing)
-    _roles(design.lowered.module.launches[launch], design.target.warp_size)
 
 
 def _frame(design: Design, scene: Scene, owner: Owner, playing: bool) -> None:
@@ -52,6 +50,10 @@ def _frame(design: Design, scene: Scene, owner: Owner, playing: bool) -> None:
             st.slider(words.markdown(loop.name), 0, loop.extent - 1, key=key)
             for loop, key in zip(scene.loops, keys, strict=True)
         ]
+    if pictures.is_skipped(scene, owner, iteration):
+        reason = "All its terms are masked, or it lies past the last [[tile]]. Nothing is loaded or computed."
+        widgets.empty_state("This block skips this iteration", reason)
+        return
     holdings = pictures.snapshot(scene, owner, iteration, pictures.axis_names(design.schedule.names))
     columns = {
         heading: [_panel(each) for each in holdings if each.scope == scope and not each.is_result]
@@ -64,22 +66,6 @@ def _frame(design: Design, scene: Scene, owner: Owner, playing: bool) -> None:
         widgets.note(
             "The loop is a [[pipeline]]. The labels under a shared [[tile]] are its ring of buffers, "
             "and the pale orange cells in [[global memory]] are on their way into it."
-        )
-
-
-def _roles(launch: Launch, warp_size: int) -> None:
-    roles = [role for part in launch.body if isinstance(part, Roles) for role in part.roles]
-    if roles:
-        widgets.section(
-            "[[Warp]] roles", "The producer has the [[copy engine]] fill the ring, while the others compute."
-        )
-        widgets.facts(
-            widgets.Fact(
-                role.name.capitalize(),
-                words.counted(role.threads // warp_size, "warp"),
-                f"{role.registers} [[registers]] a thread" if role.registers else "",
-            )
-            for role in roles
         )
 
 

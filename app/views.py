@@ -1,10 +1,10 @@
 """The views of a design that several pages show."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import streamlit as st
 
-from app import crosslinks, gauges, listing, widgets, words
+from app import crosslinks, fragments, gauges, listing, pipeline, widgets, words
 from app.work import Design
 from nautilus import analysis
 from nautilus.emulate import KernelFault
@@ -37,6 +37,15 @@ def launch_choice(design: Design) -> int | None:
             size="small",
         )
     return names.index(chosen or longest)
+
+
+def special(design: Design, launch: int) -> dict[str, Callable[[Design, int], None]]:
+    """By their titles, the views of what only some launches have."""
+    candidates = [
+        ("Fragments", fragments.has_fragments, fragments.fragments),
+        ("Pipeline", pipeline.has_pipeline, pipeline.pipeline),
+    ]
+    return {title: view for title, applies, view in candidates if applies(design, launch)}
 
 
 def resources(design: Design, position: int) -> None:

@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from app import formula, meaning, state, widgets
+from app import derivation, formula, meaning, state, widgets
 
 widgets.header("Define", "Write what to compute. How comes next.")
 design = state.design()
@@ -23,9 +23,13 @@ with right:
         "[[Stages]]", "Those in one frame are [[fused]] into one [[launch]]. Blue is [[global memory]]."
     )
     meaning.stage_graph(design)
+    derivation.notes(design)
     with st.container(horizontal=True):
         widgets.page_link("schedule", "Schedule it")
         widgets.page_link("tune", "Tune it")
 with mathematics:  # last, since SymPy takes a second to load
     widgets.section("Formula")
     meaning.typeset(design)
+if derivation.has_derivation(design):
+    widgets.section("Reduction fusion", "Can sums that wait for another [[reduction]] share its pass?")
+    derivation.derivation(design)

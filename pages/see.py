@@ -14,7 +14,8 @@ VIEWS = {
 widgets.header("See", "From the [[grid]] to a [[block]], a [[warp]] and one [[thread]].")
 design = state.design()
 if (launch := views.launch_choice(design)) is not None:
-    for tab, view in zip(st.tabs(list(VIEWS), key="see-tab", on_change="rerun"), VIEWS.values(), strict=True):
+    shown = VIEWS | views.special(design, launch)
+    for tab, view in zip(st.tabs(list(shown), key="see-tab", on_change="rerun"), shown.values(), strict=True):
         if tab.open:
             with tab:
                 view(design, launch)

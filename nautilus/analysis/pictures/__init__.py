@@ -15,12 +15,12 @@ from nautilus.analysis.pictures.mapping import (
     output_mapping,
     statements,
 )
-from nautilus.analysis.pictures.movement import Holding, Scene, scenes, snapshot
+from nautilus.analysis.pictures.movement import Holding, Scene, is_skipped, scenes, snapshot
 from nautilus.analysis.pictures.plane import NOBODY, Mark, Picture, Plane, axis_names
 from nautilus.analysis.pictures.zoom import Zoom, zoom
 
 __all__ = [
     "NOBODY", "Holding", "Mapping", "Mark", "Owner", "Picture", "Plane", "Reading", "Scene", "Statement",
-    "Zoom", "axis_names", "inputs_read", "layout_mapping", "output_mapping", "scenes", "snapshot",
-    "statements", "zoom",
+    "Zoom", "axis_names", "inputs_read", "is_skipped", "layout_mapping", "output_mapping", "scenes",
+    "snapshot", "statements", "zoom",
 ]  # fmt: skip

@@ -10,12 +10,13 @@ import numpy as np
 from nautilus.analysis.pictures.mapping import Owner, Statement, only, statements
 from nautilus.analysis.pictures.plane import Mark, Picture, Plane, marked
 from nautilus.analysis.pictures.reach import Reach
-from nautilus.analysis.sampling import Integers
+from nautilus.analysis.sampling import Integers, evaluate
 from nautilus.ir import expr
 from nautilus.ir.expr import Load
-from nautilus.ir.index import Var
+from nautilus.ir.index import Var, flatten
+from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
-from nautilus.ir.tile import Assign, Multiply, Pipeline, Tile, TileKernel
+from nautilus.ir.tile import Assign, Multiply, Tile, TileKernel
 
 # A window on a tensor is so many times the part that is read: wider along a side where that part moves.
 _WINDOW_STILL, _WINDOW_MOVING, _LEAST_WINDOW = 2, 8, 16
@@ -67,7 +68,7 @@ def snapshot(
     for use in _uses(main, everything, set()):
         uses.setdefault(use.access.source, []).append(use)
     result = _Use(main, main.assign.target, main.reach(main.assign.target))
-    rings = {each.assign.target.source: each.pipeline for each in everything if each.pipeline}
+    fillers = {each.assign.target.source: each for each in everything if each.pipeline}
 
     holdings = []
     for group in [*uses.values(), [result]]:
@@ -82,7 +83,7 @@ def snapshot(
         window = (
             _window(plane, used, group[0].reach, scene) if isinstance(source, Tensor) and len(used) else None
         )
-        ring, stage = _ring(pipeline, now) if (pipeline := rings.get(source)) else ((), 0)
+        ring, stage = _ring(fillers[source], owner, now) if source in fillers else ((), 0)
         holdings.append(
             Holding(
                 scope=source.scope if isinstance(source, Tile) else "global",
@@ -97,11 +98,29 @@ def snapshot(
     return holdings
 
 
-def _ring(pipeline: Pipeline, now: Mapping[Var, int]) -> tuple[tuple[int | None, ...], int]:
-    present = now.get(pipeline.var, 0)
-    stage = present % pipeline.stages
+def is_skipped(scene: Scene, owner: Owner, iteration: Sequence[int]) -> bool:
+    """Whether the block's loops leave this iteration out, as they do a tile that is wholly masked."""
+    now = dict(zip(scene.loops, iteration, strict=True))
+    return not _value(scene.statement.around.condition, scene.statement, owner, now)
+
+
+def _value(node: Expr, statement: Statement, owner: Owner, now: Mapping[Var, int]) -> int:
+    node = expr.substitute(node, statement.around.places)
+    blocks = {var: owner.block[dimension] for var, dimension in statement.kernel.blocks.items()}
+    return int(evaluate(node, {**dict.fromkeys(node.vars, 0), **blocks, **now}))
+
+
+def _ring(copy: Statement, owner: Owner, now: Mapping[Var, int]) -> tuple[tuple[int | None, ...], int]:
+    """Threads choose a stage by the iteration. The copy engine takes them in turn, on from loop to loop."""
+    pipeline, loops = copy.pipeline, copy.around.loops
+    assert pipeline
+    first, end = (_value(bound, copy, owner, now) for bound in (pipeline.first, pipeline.end))
+    present = use = now.get(pipeline.var, 0)
+    if copy.by_engine:
+        use = _value(flatten(loops, (loop.extent for loop in loops)), copy, owner, now) - first
+    stage = use % pipeline.stages
     held = (present + (slot - stage) % pipeline.stages for slot in range(pipeline.stages))
-    return tuple(number if number < pipeline.var.extent else None for number in held), stage
+    return tuple(number if first <= present and number < end else None for number in held), stage
 
 
 def _reduces(assign: Assign) -> bool:

@@ -48,12 +48,14 @@ class Plane:
         choices = [
             rows for count in range(len(movable), 0, -1) for rows in itertools.combinations(movable, count)
         ]
+        moving = sum(not at.vars <= set(still) for at in reach.subscripts)
 
-        def clumsiness(plane: Plane) -> tuple[int, int]:
+        def clumsiness(plane: Plane) -> tuple[bool, int, int]:
             sides = plane.sides(reach.subscripts)
             tile = [side.substitute({var: var.lo for var in still}) for side in sides]
             atoms = sum(1 for side in sides for _ in side.atoms())
-            return atoms, math.prod(side.hi - side.lo + 1 for side in tile)
+            spans = [side.hi - side.lo + 1 for side in tile]
+            return moving > 1 and min(spans) == 1, atoms, math.prod(spans)  # a matrix should not become a row
 
         planes = (
             Plane(
@@ -129,7 +131,7 @@ def axis_names(names: Mapping[Tensor, str]) -> dict[str, tuple[str, ...]]:
     for tensor, name in names.items():
         subscripts = reads.get(tensor, ())
         widest = (max(at.vars, key=lambda var: (var.extent, var.name), default=None) for at in subscripts)
-        axes = tuple(var.name for var in tensor.axis or widest if var)
+        axes = tuple(var.name if var else f"axis {axis}" for axis, var in enumerate(tensor.axis or widest))
         rank = len(tensor.shape)
         found[name] = axes if len(set(axes)) == rank else tuple(f"axis {axis}" for axis in range(rank))
     return found
