@@ -13,8 +13,7 @@ from nautilus.errors import NautilusError
 from nautilus.ir.dtypes import FLOATS
 from nautilus.schedule import Schedule, Stage, Step
 from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS, VIRTUAL_THREAD
-from nautilus.schedule.primitive import primitives_of
-from nautilus.schedule.stage import SCOPES
+from nautilus.schedule.primitives.base import SCOPES, primitives_of
 from nautilus.target.matrix_units import MATRIX_UNITS
 
 _WIDTH = 150

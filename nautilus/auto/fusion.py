@@ -172,8 +172,10 @@ def _row_chain(root: Stage, formulas: Mapping[Stage, Formula], target: Target) -
         alone = size(maps[0]) == root.tensor.size and len(joined) == 1 and not formulas[root].combiner
         longest = max(size(formula.reduce_axes), root.tensor.size // size(maps[0]))
         lengths = [size(formulas[other].reduce_axes) for other in joined]
+        across = contiguous_axis(largest_read(formula.term)) in formula.axes  # then a warp takes many rows
+        teams = size(maps[0]) // (target.warp_size if across else 1)
         if maps[0] and (
-            alone or size(maps[0]) >= target.sm_count // 2 or max(longest, *lengths) <= _LONGEST_FUSED_ROW
+            alone or teams >= target.sm_count // 2 or max(longest, *lengths) <= _LONGEST_FUSED_ROW
         ):
             joined[stage], rows = maps[0], set(maps[0].values())
     return [

@@ -15,7 +15,7 @@ from nautilus.ir.index import Var
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import Loop
-from nautilus.schedule.stage import LoopRef
+from nautilus.schedule.primitives.base import LoopRef
 from nautilus.target import Target
 
 Choice = int | str | bool

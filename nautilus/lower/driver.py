@@ -18,7 +18,7 @@ from nautilus.lower.tiles import make_tiles
 from nautilus.lower.unrolling import unroll_register_loops
 from nautilus.schedule import Schedule
 from nautilus.schedule.placement import Placement, place
-from nautilus.schedule.schedule import REORDERED
+from nautilus.schedule.primitives.reductions import REORDERED
 from nautilus.target import Target
 
 _WORKSPACE_ALIGNMENT = 256

@@ -1,6 +1,6 @@
 """The Schedule level: for each stage its loops, their bindings, where it is computed and its memory."""
 
-from nautilus.schedule.primitive import thread_axis
+from nautilus.schedule.primitives.base import thread_axis
 from nautilus.schedule.schedule import Schedule, create_schedule
 from nautilus.schedule.stage import Stage
 from nautilus.schedule.trace import Step

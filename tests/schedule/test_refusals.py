@@ -8,7 +8,7 @@ from nautilus import lang
 from nautilus.errors import LimitError, NautilusError, ScheduleError
 from nautilus.lower import lower
 from nautilus.schedule import Schedule, Stage, create_schedule, thread_axis
-from nautilus.schedule.primitive import primitives_of
+from nautilus.schedule.primitives.base import primitives_of
 from nautilus.schedule.trace import read_steps
 from tests.fuzz.schedules import state_of
 from tests.kernels import H100

@@ -11,9 +11,21 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from nautilus.errors import ScheduleError
-from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS, VIRTUAL_THREAD
+from nautilus.ir.index import Var
+from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS, VIRTUAL_THREAD, Loop
 
+SCOPES = ("global", "shared", "local")
 LARGEST_NUMBER = 2**48  # as many elements as a tensor may have
+
+
+class HasVar(Protocol):
+    """What `nt.reduce_axis` returns."""
+
+    @property
+    def var(self) -> Var: ...
+
+
+LoopRef = Loop | Var | HasVar | str
 
 
 class Traced(Protocol):

@@ -1,0 +1,210 @@
+"""Primitives that add a stage which holds a copy, or a value that is needed again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from nautilus.errors import ScheduleError
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import Load, all_of, less, op
+from nautilus.ir.index import Var, index
+from nautilus.ir.names import Namer
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule import common, operands
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.inlining import with_inlined
+from nautilus.schedule.primitives.base import (
+    SCOPES,
+    LoopRef,
+    one_of,
+    primitive,
+    whole_number,
+)
+from nautilus.schedule.primitives.checks import (
+    as_list,
+    reads_of,
+    redirect,
+    reduction_of,
+    require_unscheduled_reduction,
+)
+
+if TYPE_CHECKING:
+    from nautilus.schedule.schedule import Schedule, StageRef
+    from nautilus.schedule.stage import Stage
+
+
+@primitive
+def cache_read(
+    schedule: Schedule, tensor: StageRef, scope: str, readers: Sequence[StageRef], access: int | None = None
+) -> Tensor:
+    """A copy of `tensor` in "shared" or "local" memory, which `readers` use instead.
+
+    With `access`, only that one of their distinct reads does, counted from 0: X[i, k] * X[j, k] wants a
+    tile for each.
+    """
+    source, scope = schedule.tensor(tensor), one_of(scope, SCOPES, "scope")
+    stages, reads = reads_of(schedule, source, readers)
+    if access is not None:
+        reads = [reads[whole_number(access, "access", 0, len(reads) - 1)]]
+    return _cache(schedule, source, scope, stages, reads)
+
+
+@primitive
+def cache_operands(
+    schedule: Schedule, tensor: StageRef, axes: Sequence[LoopRef], scope: str, dtype: str | None = None
+) -> tuple[Tensor, ...]:
+    """Tiles, in "shared" or "local" memory, of whatever a reduction's term computes from `axes` alone.
+
+    Where cache_read copies a tensor, this stores values ready for use: padded, gathered or scaled. With
+    `dtype`, a sum's factors and masks that use only `axes` become one tile of that type.
+    """
+    stage, scope = schedule[tensor], one_of(scope, SCOPES, "scope")
+    formula = reduction_of(schedule, stage)
+    chosen = [loop.axis for loop in map(stage.find, as_list(axes)) if loop.axis]
+    staged = dict(_shared_tiles(schedule, scope))
+    found = operands.operands_within(formula, chosen)
+    found = [part for part in found if not (isinstance(part, Load) and part.source in staged)]
+    if dtype is not None and found:
+        formula, part = operands.joined(formula, chosen, one_of(dtype, dtypes.FLOATS, "float type"))
+        found = [part] if part else []
+        if part and not operands.is_exact(part):
+            schedule.freedoms[f"a computed factor is rounded to {dtype}"] = None
+    if not found:
+        cause = f"No part of the term of {stage.name} reads memory through just these axes."
+        raise ScheduleError(cause, "Name a reduction axis and the other axes of one operand.")
+    stage.formula = formula
+    return tuple(_cache_operand(schedule, stage, part, scope, dtype is not None) for part in found)
+
+
+@primitive
+def cache_common(schedule: Schedule, tensor: StageRef, scope: str, readers: Sequence[StageRef]) -> Tensor:
+    """A stage for the largest value that all `readers` compute alike from one element of `tensor`."""
+    source, scope = schedule.tensor(tensor), one_of(scope, SCOPES, "scope")
+    formulas, _ = reads_of(schedule, source, readers, always_expand=True)
+    own = list(formulas.values())
+    aligned = common.alignments(own, source)
+    part = common.largest_common_part(own, aligned, source) if aligned else None
+    if not aligned or part is None or (isinstance(part, Load) and schedule.producer(source)):
+        raise ScheduleError(f"These stages compute nothing alike from {schedule.names[source]}.")
+    axes = operands.axes_in_memory_order(part, own[0].axes + own[0].reduce_axes)
+    name, value = (
+        _name_of(schedule, part, axes) or schedule.names[source],
+        operands.in_bounds_everywhere(part),
+    )
+    cache = schedule.add_stage(f"{name}_{scope}", Formula(axes, value), next(iter(formulas)))
+    cache.declared_scope = scope
+    for (stage, formula), pairs in zip(formulas.items(), aligned, strict=True):
+        read = Load(cache.tensor, tuple(index(pairs[axis]) for axis in axes))
+        redirect({stage: formula}, {expr.substitute(part, pairs): read})
+    return cache.tensor
+
+
+@primitive
+def cache_write(schedule: Schedule, tensor: StageRef, scope: str) -> Tensor:
+    """A stage in "local" or "shared" memory that takes over the computing. `tensor` copies from it."""
+    stage, scope = schedule[tensor], one_of(scope, SCOPES, "scope")
+    require_unscheduled_reduction(schedule, stage, "cache_write")
+    dtype = None if stage.formula.combiner else stage.tensor.dtype  # a sum is rounded only as it is stored
+    cache = schedule.add_stage(f"{stage.name}_{scope}", stage.formula, stage, dtype)
+    cache.declared_scope = scope
+    stage.formula = Formula(stage.formula.axes, Load(cache.tensor, tuple(map(index, stage.formula.axes))))
+    stage.tree.drop_reduction()
+    return cache.tensor
+
+
+@primitive
+def pad(
+    schedule: Schedule,
+    tensor: StageRef,
+    multiples: Sequence[int],
+    readers: Sequence[StageRef],
+    order: Sequence[int] | None = None,
+) -> Tensor:
+    """A copy of `tensor`, made by a launch of its own, with each extent rounded up and zeros in the gap.
+
+    Its rows are aligned, so that `readers` can use wide and asynchronous copies on any size. With
+    `order`, such as [1, 0], its axes are also permuted, as by NumPy's transpose.
+    """
+    source = schedule.tensor(tensor)
+    stages, reads = reads_of(schedule, source, readers)
+    if not isinstance(multiples, list | tuple) or len(multiples) != len(source.shape):
+        raise ScheduleError(f"pad takes a list with one multiple for each axis of {source!r}.")
+    steps = [whole_number(multiple, "A multiple", most=4096) for multiple in multiples]
+    axes = _axes_like(
+        reads[0], [-(-size // step) * step for size, step in zip(source.shape, steps, strict=True)]
+    )
+    inside = all_of(less(axis, extent) for axis, extent in zip(axes, source.shape, strict=True))
+    term = op("where", inside, Load(source, tuple(map(index, axes))), expr.const(0, source.dtype))
+    unchanged = list(range(len(axes)))
+    order = [whole_number(x, "An axis", 0) for x in as_list(unchanged if order is None else order)]
+    if sorted(order) != unchanged:
+        raise ScheduleError(f"order must name each axis of {source!r} once, such as {unchanged[::-1]}.")
+    formula = Formula(tuple(axes[axis] for axis in order), term)
+    padded = schedule.add_stage(f"{schedule.names[source]}_padded", formula, next(iter(stages)))
+    padded.data_shape = tuple(source.shape[axis] for axis in order)
+    redirect(
+        stages, {read: Load(padded.tensor, tuple(read.indices[axis] for axis in order)) for read in reads}
+    )
+    return padded.tensor
+
+
+def _name_of(schedule: Schedule, value: Expr, axes: Sequence[Var]) -> str | None:
+    """Of the inlined stage that this value is."""
+    for stage, formula in schedule.written_out(through_tiles=False).items():
+        moving = [axis for axis in formula.axes if axis.extent > 1]
+        alike = stage.inlined and len(moving) == len(axes)
+        if alike and formula.at(dict(zip(moving, axes, strict=True))).term is value:
+            return stage.name
+    return None
+
+
+def _cache(
+    schedule: Schedule, source: Tensor, scope: str, stages: Mapping[Stage, Formula], reads: Sequence[Load]
+) -> Tensor:
+    axes = _axes_like(reads[0], source.shape)
+    name = f"{schedule.names[source].removesuffix('_shared').removesuffix('_padded')}_{scope}"
+    copy = schedule.add_stage(name, Formula(axes, Load(source, tuple(map(index, axes)))), next(iter(stages)))
+    copy.declared_scope = scope
+    if producer := schedule.producer(source):
+        copy.data_shape = producer.data_shape
+    redirect(stages, {read: Load(copy.tensor, read.indices) for read in reads})
+    return copy.tensor
+
+
+def _shared_tiles(schedule: Schedule, scope: str) -> list[tuple[object, Formula]]:
+    """Those that a new tile in `scope` should compute again, and not read."""
+    tiles = (stage for stage in schedule.stages if stage.declared_scope == scope == "shared")
+    return [(tile.tensor, tile.formula) for tile in tiles if not (tile.formula.combiner or tile.compared)]
+
+
+def _cache_operand(schedule: Schedule, stage: Stage, part: Expr, scope: str, unmasked: bool) -> Tensor:
+    """A tile for `unmasked` use spans just the reduction's range, so that it holds zeros past its end."""
+    formula, largest = stage.formula, max(expr.loads(part), key=lambda load: len(load.vars))
+    source = schedule.tensor(largest.source)
+    moving = [at.atom for at in largest.indices if at.terms]
+    depth = [axis for axis in formula.reduce_axes if unmasked and axis.extent > 1]
+    shape = producer.data_shape if (producer := schedule.producer(source)) else source.shape
+    is_plain = part is largest and len(moving) == len(part.vars) and set(moving) == part.vars
+    if is_plain and operands.spans(largest, shape, depth):
+        return _cache(schedule, source, scope, {stage: formula}, [largest])
+    axes = tuple(axis for axis in depth if axis not in part.vars)
+    axes += operands.axes_in_memory_order(part, formula.axes + formula.reduce_axes)
+    value = operands.in_bounds_everywhere(part) if operands.is_guarded(part, formula) else part
+    stem, own = schedule.names[source].removesuffix("_local"), Formula(axes, value)
+    own = with_inlined(stem, own, *_shared_tiles(schedule, scope))  # so it is filled from global memory
+    cache = schedule.add_stage(f"{stem}_{'operand' if scope == 'local' else scope}", own, stage)
+    cache.declared_scope = scope
+    read = Load(cache.tensor, tuple(map(index, axes)))
+    stage.formula = replace(formula, term=expr.replace_nodes(formula.term, {part: read}))
+    return cache.tensor
+
+
+def _axes_like(read: Load, shape: Sequence[int]) -> tuple[Var, ...]:
+    """Axes for a copy, named after the indices with which it is read."""
+    namer = Namer()
+    widest = (max(at.vars, key=lambda var: (var.extent, var.name), default=None) for at in read.indices)
+    names = (namer(var.name if var else f"axis{position}") for position, var in enumerate(widest))
+    return tuple(Var(name, extent) for name, extent in zip(names, shape, strict=True))

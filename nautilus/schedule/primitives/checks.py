@@ -1,0 +1,77 @@
+"""What several kinds of primitive look up and insist on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nautilus.errors import ScheduleError
+from nautilus.ir import expr
+from nautilus.ir.expr import Load
+from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.loops import Loop
+from nautilus.schedule.primitives.base import (
+    LoopRef,
+)
+
+if TYPE_CHECKING:
+    from nautilus.schedule.schedule import Schedule, StageRef
+    from nautilus.schedule.stage import Stage
+
+
+def unmarked(stage: Stage, reference: LoopRef) -> Loop:
+    if mark := stage.mark_of(loop := stage.leaf(reference)):
+        raise ScheduleError(mark, "Split it before that, and use the parts.")
+    return loop
+
+
+def distinct(stage: Stage, loops: list[Loop]) -> list[Loop]:
+    for position, loop in enumerate(loops):
+        if loop in loops[:position]:
+            raise ScheduleError(f"The loop {loop} is named twice.")
+    return loops
+
+
+def require_shared(stage: Stage, fate: str) -> None:
+    if stage.scope != "shared":
+        remedy = 'Apply this to the result of cache_read(..., "shared", ...).'
+        raise ScheduleError(f"{stage.name} is not in shared memory, so it cannot be {fate}.", remedy)
+
+
+def reduction_of(schedule: Schedule, stage: Stage) -> Formula:
+    if not stage.formula.combiner:
+        raise ScheduleError(f"{stage.name} is not a reduction.")
+    return schedule.expanded()[stage]
+
+
+def require_unscheduled_reduction(schedule: Schedule, stage: Stage, action: str) -> None:
+    if any(loop.reduces and (loop.steps or stage.guests(loop)) for loop in stage.tree.loops):
+        cause = f"The reduction of {stage.name} has been scheduled already."
+        raise ScheduleError(cause, f"Apply {action} first, and schedule the stage that it returns.")
+
+
+def reads_of(
+    schedule: Schedule, source: Tensor, readers: Sequence[StageRef], always_expand: bool = False
+) -> tuple[dict[Stage, Formula], list[Load]]:
+    """The readers' formulas, written out if they read `source` through inlined stages; and the reads."""
+    actual = schedule.readers(source)
+    stages = sorted({schedule[reader] for reader in as_list(readers)}, key=schedule.stages.index)
+    indirect = [stage for stage in stages if always_expand or stage not in actual]
+    written_out = schedule.written_out(through_tiles=False) if indirect else {}
+    formulas = {stage: written_out[stage] if stage in indirect else stage.formula for stage in stages}
+    reads = [[load for load in formula.loads if load.source is source] for formula in formulas.values()]
+    if not reads or not all(reads):
+        remedy = f"It is read by: {', '.join(stage.name for stage in actual) or 'nothing'}."
+        raise ScheduleError(f"Each reader must be a stage that reads {schedule.names[source]}.", remedy)
+    return formulas, list(dict.fromkeys(load for own in reads for load in own))
+
+
+def redirect(formulas: Mapping[Stage, Formula], copies: Mapping[Expr, Expr]) -> None:
+    for stage, formula in formulas.items():
+        stage.formula = formula.map(lambda part: expr.replace_nodes(part, copies))
+
+
+def as_list(items: Any) -> Sequence[Any]:
+    return items if isinstance(items, list | tuple) else [items]

@@ -1,0 +1,129 @@
+"""Primitives that give a stage's work to parts of the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from nautilus.errors import ScheduleError
+from nautilus.schedule.loops import Loop
+from nautilus.schedule.primitives.base import (
+    LoopRef,
+    one_of,
+    primitive,
+    whole_number,
+    yes_or_no,
+)
+from nautilus.schedule.primitives.checks import require_shared, unmarked
+from nautilus.target.matrix_units import MATRIX_UNITS
+
+if TYPE_CHECKING:
+    from nautilus.schedule.stage import Stage
+
+MAX_PIPELINE_STAGES = 16
+
+
+@dataclass(frozen=True)
+class Cooperation:
+    """The loops from `first` inward, or all, are shared out among the block's threads by the compiler."""
+
+    first: Loop | None = None
+    threads: int | None = None
+    width: int | None = None
+    instruction: str | None = None  # a matrix instruction, or "tma"
+    warps: tuple[int, int] | None = None
+    tf32: bool = False
+
+
+@primitive
+def pipeline(stage: Stage, var: LoopRef, stages: int = 2, producer: bool = False) -> None:
+    """Keeps `stages` copies of the shared tiles that are loaded at this loop, and loads ahead.
+
+    With `producer`, a further warp starts the bulk copies, and the others only compute.
+    """
+    count, loop = whole_number(stages, "stages", 2, MAX_PIPELINE_STAGES), unmarked(stage, var)
+    loop.pipeline_stages, loop.has_producer = count, yes_or_no(producer, "producer")
+
+
+@primitive
+def cooperate(
+    stage: Stage, first: LoopRef | None = None, threads: int | None = None, width: int | None = None
+) -> None:
+    """Leaves the loops from `first` inward (by default all) to the compiler to share out among threads.
+
+    Neighbouring threads get neighbouring addresses, at most `width` elements each at a time. A shared
+    stage whose loops were left alone does this anyway. `threads` sets the size of the block.
+    """
+    stage.cooperation = Cooperation(
+        None if first is None else unmarked(stage, first),
+        None if threads is None else whole_number(threads, "threads"),
+        None if width is None else whole_number(width, "width", most=16),
+    )
+
+
+@primitive
+def tensorize(
+    stage: Stage,
+    first: LoopRef | None = None,
+    instruction: str = "mma",
+    warps: Sequence[int] = (2, 2),
+    tf32: bool = False,
+) -> None:
+    """Gives the loops from `first` inward (by default all) to the tensor cores, as "mma" or "wgmma".
+
+    The stage must sum products of two tiles into registers. `warps` says how many share the rows and the
+    columns. float32 operands are cut short to TF32, which `tf32` must allow.
+    """
+    if not isinstance(warps, list | tuple) or len(warps) != 2:
+        raise ScheduleError("warps takes two numbers, for the rows and the columns, such as [4, 1].")
+    down, across = (whole_number(count, "A number of warps", most=32) for count in warps)
+    loop = None if first is None else unmarked(stage, first)
+    unit = one_of(instruction, MATRIX_UNITS, "matrix instruction")
+    stage.cooperation = Cooperation(
+        loop, 32 * down * across, None, unit, (down, across), yes_or_no(tf32, "tf32")
+    )
+
+
+@primitive
+def bulk_copy(stage: Stage, first: LoopRef | None = None) -> None:
+    """Gives the loops from `first` inward (by default all) to Hopper's copy engine, TMA.
+
+    The stage must copy a box of a tensor to shared memory, or back.
+    """
+    stage.cooperation = Cooperation(None if first is None else unmarked(stage, first), instruction="tma")
+
+
+@primitive
+def persist(stage: Stage, blocks: int) -> None:
+    """Launches at most `blocks` blocks, which work through the iterations bound to blockIdx.x."""
+    stage.persistent_blocks = whole_number(blocks, "blocks")
+
+
+@primitive
+def approximate(stage: Stage) -> None:
+    """Lets the launch use the hardware's quick exponential and reciprocal on float32."""
+    stage.approximates = True
+
+
+@primitive
+def min_blocks(stage: Stage, count: int) -> None:
+    """Has the CUDA compiler use few enough registers for `count` blocks to share a multiprocessor."""
+    stage.resident_blocks = whole_number(count, "count", most=32)
+
+
+def double_buffer(stage: Stage) -> None:
+    """Pipelines the loop at which this shared stage is computed, in two stages."""
+    require_shared(stage, "double-buffered")
+    if not stage.host:
+        raise ScheduleError(f"{stage.name} is not computed at any loop yet.", "Apply compute_at first.")
+    host, loop = stage.host
+    if loop.pipeline_stages == 1:
+        host.pipeline(loop, stages=2)
+
+
+def set_store_predicate(stage: Stage, predicate: object) -> None:
+    """Accepts what happens anyway: of the threads that share a reduction, the first stores it."""
+    if predicate not in [(loop.unit, 0) for loop in stage.tree.leaves if loop.reduces and loop.unit]:
+        cause = "A store predicate must be axis.var.equal(0), for a thread axis that shares the reduction."
+        raise ScheduleError(cause, "Leave it out: each element is stored once in any case.")

@@ -1,0 +1,157 @@
+"""Primitives that say where a stage is computed, and how it is kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nautilus.errors import ScheduleError
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule.loops import Loop
+from nautilus.schedule.primitives.base import (
+    SCOPES,
+    LoopRef,
+    one_of,
+    primitive,
+    whole_number,
+)
+from nautilus.schedule.primitives.checks import distinct, require_shared
+
+if TYPE_CHECKING:
+    from nautilus.schedule.stage import Stage
+
+MAX_INLINED_TERMS = 8
+
+
+@primitive
+def compute_at(stage: Stage, parent: Stage | Tensor | str, scope: LoopRef) -> None:
+    """Computes this stage inside a loop of another: there, just the region that one iteration reads."""
+    host = stage.schedule[parent]
+    loop = host.leaf(scope)
+    _require_intermediate(stage, "computed inside another stage")
+    if stage.schedule.stages.index(host) <= stage.schedule.stages.index(stage):
+        remedy = f"Compute it at a loop of a stage that reads it: {_readers(stage)}."
+        raise ScheduleError(f"{stage.name} is not needed for {host.name}.", remedy)
+    _require_outside(stage, host)
+    _move(stage, (host, loop))
+
+
+@primitive
+def roll(stage: Stage, parent: Stage | Tensor | str, scope: LoopRef) -> None:
+    """Takes this reduction tile by tile in a reduction loop of another stage, in one pass with it.
+
+    Sums in that loop may read it unfinished, if it is a maximum or minimum and a factor can repair them.
+    """
+    host = stage.schedule[parent]
+    loop = host.leaf(scope)
+    _require_intermediate(stage, "rolled into another stage")
+    own, theirs = ([axis.extent for axis in one.formula.reduce_axes] for one in (stage, host))
+    if len(own) != 1 or own != theirs or not loop.reduces:
+        cause = f"{stage.name} and {host.name} must each reduce over one axis, of one length, cut by {loop}."
+        raise ScheduleError(cause, "Use compute_at.")
+    _require_outside(stage, host)
+    _move(stage, (host, loop), rolls=True)
+
+
+@primitive
+def store_with(stage: Stage, parent: Stage | Tensor | str, scope: LoopRef, axes: Sequence[LoopRef]) -> None:
+    """Has the launch of `parent` store this stage too, at a loop: the elements at the parent's `axes`."""
+    host = stage.schedule[parent]
+    loop, along = (
+        host.leaf(scope),
+        tuple(map(host.find, axes if isinstance(axes, list | tuple) else [axes])),
+    )
+    shape = tuple(own.axis.extent for own in along if own.axis and not own.reduces)
+    if shape != stage.tensor.shape or len(set(along)) != len(shape) or stage.formula.combiner:
+        cause = f"{stage.name} must be elementwise, and have the shape of these axes of {host.name}."
+        raise ScheduleError(cause, 'For a reduction, apply it to cache_read(..., "global", ...).')
+    _require_outside(stage, host)
+    _move(stage, (host, loop), stored_along=along)
+
+
+@primitive
+def compute_inline(stage: Stage) -> None:
+    """Puts the formula in the place of every read, so that nothing is stored.
+
+    A short reduction that is read in one place is written out term by term.
+    """
+    _require_intermediate(stage, "inlined")
+    if stage.formula.combiner and not stage.is_short_reduction:
+        cause = f"{stage.name} is a reduction, which can be inlined only if it is unscheduled, has at most"
+        raise ScheduleError(f"{cause} {MAX_INLINED_TERMS} terms and is read once.", "Use compute_at.")
+    if stage.compared:
+        cause = f"An argmax or argmin reads {stage.name} twice and must see the same bits both times."
+        raise ScheduleError(cause, "Use compute_at.")
+    if guests := stage.guests():
+        raise ScheduleError(f"{guests[0].name} is computed inside {stage.name}.", "Move it first.")
+    if stage.formula.combiner:
+        stage.formula = stage.formula.term_by_term()
+        stage.tree.drop_reduction()
+    _move(stage, None, inlined=True)
+
+
+@primitive
+def compute_root(stage: Stage) -> None:
+    """Gives the stage a launch of its own again."""
+    _move(stage, None)
+
+
+@primitive
+def set_scope(stage: Stage, scope: str) -> None:
+    """Keeps the stage in "global" or "shared" memory, or in "local" registers."""
+    if one_of(scope, SCOPES, "scope") != "global":
+        _require_intermediate(stage, f"kept in {scope} memory")
+    stage.declared_scope = scope
+
+
+@primitive
+def transpose(stage: Stage, *axes: LoopRef) -> None:
+    """Stores a shared tile with its axes in this order, by default reversed. The last is contiguous."""
+    require_shared(stage, "transposed")
+    order = distinct(stage, [stage.find(axis) for axis in axes]) or list(reversed(stage.axis))
+    if set(order) != set(stage.axis):
+        raise ScheduleError(f"transpose takes each axis once: {', '.join(map(str, stage.axis))}.")
+    stage.storage_order = tuple(map(stage.axis.index, order))
+
+
+@primitive
+def pad_rows(stage: Stage, elements: int) -> None:
+    """Leaves a gap after each row of a shared tile, so that a column falls into different banks."""
+    require_shared(stage, "padded")
+    stage.row_padding, stage.swizzle_bytes = whole_number(elements, "elements", 0, 1024), 0
+
+
+@primitive
+def swizzle(stage: Stage, span: int | None = None) -> None:
+    """Spreads a shared tile's columns over the banks with no gap, within spans of 32, 64 or 128 bytes."""
+    require_shared(stage, "swizzled")
+    if span is not None and whole_number(span, "span") not in (32, 64, 128):
+        raise ScheduleError(f"A swizzle spans 32, 64 or 128 bytes, not {str(span)[:40]}.")
+    stage.row_padding, stage.swizzle_bytes = 0, span and int(span)
+
+
+def _require_intermediate(stage: Stage, fate: str) -> None:
+    if stage.tensor in stage.schedule.outputs:
+        remedy = f"cache_write({stage.name}, ...) gives a stage that can."
+        raise ScheduleError(f"{stage.name} is an output, so it cannot be {fate}.", remedy)
+
+
+def _move(
+    stage: Stage,
+    host: tuple[Stage, Loop] | None,
+    inlined: bool = False,
+    rolls: bool = False,
+    stored_along: tuple[Loop, ...] | None = None,
+) -> None:
+    stage.host, stage.inlined, stage.rolls, stage.stored_along = host, inlined, rolls, stored_along
+
+
+def _require_outside(stage: Stage, host: Stage) -> None:
+    if host is stage or host.inlined:
+        raise ScheduleError(f"{host.name} is inlined, or is computed inside {stage.name}.")
+    if host.host:
+        _require_outside(stage, host.host[0])
+
+
+def _readers(stage: Stage) -> str:
+    return ", ".join(reader.name for reader in stage.schedule.readers(stage.tensor))

@@ -1,0 +1,157 @@
+"""Primitives that rewrite a reduction as several stages."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from nautilus.errors import ScheduleError
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import Load, all_of, op
+from nautilus.ir.index import Var, index
+from nautilus.ir.tensor import Tensor
+from nautilus.schedule import operands, parts
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.primitives.base import (
+    LoopRef,
+    primitive,
+    whole_number,
+)
+from nautilus.schedule.primitives.checks import (
+    reads_of,
+    redirect,
+    reduction_of,
+    require_unscheduled_reduction,
+)
+from nautilus.schedule.repairs import find_repair
+
+if TYPE_CHECKING:
+    from nautilus.schedule.schedule import Schedule, StageRef
+
+REORDERED = "sums and products are taken in another order"
+
+
+@primitive
+def rfactor(schedule: Schedule, tensor: StageRef, axis: LoopRef, factor_axis: int = 0) -> Tensor:
+    """Keeps a partial result for each value of the reduction loop `axis`, in a new stage.
+
+    The partial results are independent, so blocks can share them out; `tensor` then only combines them.
+    The new axis stands at position `factor_axis`.
+    """
+    stage = schedule[tensor]
+    loop, formula = stage.leaf(axis), stage.formula
+    position = whole_number(factor_axis, "factor_axis", -len(formula.axes) - 1, len(formula.axes))
+    if not loop.reduces:
+        raise ScheduleError(f"{stage.name} does not reduce over {loop}.", "Name a loop of its reduction.")
+    for leaf in stage.tree.leaves:
+        if leaf.reduces and (claim := stage.claim_on(leaf)):
+            raise ScheduleError(claim, "Apply rfactor before that, and schedule the stage that it returns.")
+    extents = stage.tree.extents(var.extent for var in formula.axes + formula.reduce_axes)
+    resolved = stage.tree.resolve(extents, lambda leaf, extent: Var(leaf.name, extent))
+    values = zip(formula.reduce_axes, stage.reduce_axis, strict=True)
+    inner = formula.at({var: resolved.values[root] for var, root in values})
+    inside = [condition for parent, condition in resolved.overshoots.items() if parent.reduces]
+    kept, axes = resolved.vars[loop], list(formula.axes)
+    axes.insert(position % (len(axes) + 1), kept)
+    rest = tuple(var for leaf, var in resolved.vars.items() if leaf.reduces and leaf is not loop)
+    inner = replace(inner, axes=tuple(axes), reduce_axes=rest, where=all_of([*inside, inner.where]))
+    partial = schedule.add_stage(f"{stage.name}_partial", inner, stage)
+
+    stage.formula = Formula(
+        formula.axes, Load(partial.tensor, tuple(map(index, axes))), formula.combiner, (kept,)
+    )
+    stage.tree.drop_reduction()
+    stage.add_axes([kept], reduces=True)
+    _note_reordering(schedule, formula)
+    return partial.tensor
+
+
+@primitive
+def factor_out(schedule: Schedule, tensor: StageRef) -> Tensor:
+    """Moves what all terms share out of a reduction, and returns the reduction that remains.
+
+    That is any common factor of a sum, or a positive constant factor of a maximum or minimum.
+    """
+    stage = schedule[tensor]
+    formula = reduction_of(schedule, stage)
+    if not (found := operands.common_factor(formula)):
+        raise ScheduleError(f"{stage.name} has no common factor, or no plain bounds to say when it is empty.")
+    require_unscheduled_reduction(schedule, stage, "factor_out")
+    term, factor = found
+    rest = schedule.add_stage(f"{stage.name}_{formula.kind}", replace(formula, term=term), stage)
+    whole = factor.value(Load(rest.tensor, tuple(map(index, formula.axes))))
+    if formula.combiner == "add" and (nonempty := operands.has_terms(formula)):
+        whole = op("where", nonempty, whole, expr.const(0, whole.dtype))
+    stage.formula = Formula(formula.axes, whole)
+    stage.tree.drop_reduction()
+    if whole.dtype in dtypes.FLOATS:
+        schedule.freedoms["a factor is moved out of a reduction"] = None
+    return rest.tensor
+
+
+@primitive
+def recompute(schedule: Schedule, tensor: StageRef, reader: StageRef) -> Tensor:
+    """Gives `reader` a stage of its own for just the elements that it reads of a reduction.
+
+    Where those are few, the reduction's other readers are then free to keep it on the chip.
+    """
+    stage = schedule[tensor]
+    formula, (formulas, _) = (
+        reduction_of(schedule, stage),
+        reads_of(schedule, stage.tensor, [reader], always_expand=True),
+    )
+    ((user, own),) = formulas.items()
+    reads = [pair for pair in expr.guarded_loads(own.term) if pair[0].source is stage.tensor]
+    if len(reads) != 1 or own.where is not expr.TRUE:
+        raise ScheduleError(f"{user.name} must read {stage.name} in one place, with no bound on its range.")
+    ((read, guard),) = reads
+    axes = tuple(axis for axis in own.axes + own.reduce_axes if axis in read.vars | guard.vars)
+    # An axis is kept unless the reader has it too, so that it is the same one in every replay.
+    fresh = {x: Var(x.name, x.extent) if x in axes else x for x in formula.reduce_axes}
+    picked = formula.at({**fresh, **dict(zip(formula.axes, read.indices, strict=True))})
+    picked = replace(
+        picked, axes=axes, reduce_axes=tuple(fresh.values()), where=all_of([guard, picked.where])
+    )
+    private = schedule.add_stage(f"{stage.name}_picked", picked, user, stage.tensor.dtype)
+    redirect(formulas, {read: Load(private.tensor, tuple(map(index, axes)))})
+    return private.tensor
+
+
+@primitive
+def rfactor_dependent(schedule: Schedule, tensor: StageRef, factor: int) -> tuple[Tensor, ...]:
+    """Cuts a maximum's axis into parts of `factor`, for it and for all sums that read it along that axis.
+
+    Each part reads its own maximum, so parts are independent; the stages themselves then only merge them,
+    with a repair. Returns the new stages, the maximum's first. Their first axis is the part.
+    """
+    stage, span = schedule[tensor], whole_number(factor, "factor")
+    formulas, source = schedule.expanded(), reduction_of(schedule, stage)
+    lengths = [axis.extent for axis in source.reduce_axes]
+    sums = {
+        other: find_repair(other.name, formula, stage.tensor, source)
+        for other, formula in formulas.items()
+        if [axis.extent for axis in formula.reduce_axes] == lengths
+        and any(load.source is stage.tensor for load in formula.loads)
+    }
+    if len(lengths) != 1 or not sums:
+        raise ScheduleError(f"No sum reads {stage.name} along its one axis.", "Use rfactor, or inline first.")
+    for other in (stage, *sums):
+        require_unscheduled_reduction(schedule, other, "rfactor_dependent")
+    part = Var("part", max(-(-lengths[0] // span), 1))
+    made: list[Tensor] = []
+    for other in (stage, *sums):
+        formula = parts.partial(formulas[other], part, span)
+        formula = parts.reading_part(formula, sums[other].read, made[0]) if made else formula
+        made.append(schedule.add_stage(f"{other.name}_part", formula, other).tensor)
+        other.formula = parts.merged(formulas[other], made[-1])
+        if other in sums:
+            other.formula = parts.repaired(other.formula, sums[other], made[0], source.combiner or "")
+        other.tree.drop_reduction()
+        other.add_axes([part], reduces=True)
+    schedule.freedoms["the parts of a sum are repaired as they are merged"] = None
+    return tuple(made)
+
+
+def _note_reordering(schedule: Schedule, formula: Formula) -> None:
+    if formula.rounds_by_order:
+        schedule.freedoms[REORDERED] = None
