@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import cache
+from inspect import signature
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
@@ -42,15 +43,26 @@ def _decoder(kind: Any) -> Decoder:
         return _record(kind)
     if kind is float:
         return lambda value: float(_require(value, type(value) in (int, float) and math.isfinite(value)))
+    if kind is int:  # some tools write 3 back as 3.0
+        return lambda value: int(_require(value, type(value) in (int, float) and value % 1 == 0))
     return lambda value: _require(value, type(value) is kind)
 
 
 def _record(kind: type) -> Decoder:
     fields = {name: _decoder(hint) for name, hint in get_type_hints(kind).items()}
+    required = [name for name, part in signature(kind).parameters.items() if part.default is part.empty]
 
     def build(value: Any) -> Any:
         _require(value, type(value) is dict)
-        return kind(**{name: field(value[name]) for name, field in fields.items() if name in value})
+        if missing := [name for name in required if name not in value]:
+            raise ValueError(f"it lacks {missing[0]!r}")
+        return kind(**{name: read(name, value[name]) for name in fields if name in value})
+
+    def read(name: str, value: Any) -> Any:
+        try:
+            return fields[name](value)
+        except ValueError as error:
+            raise ValueError(f"in {name!r}, {error}") from error
 
     return build
 

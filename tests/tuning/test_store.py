@@ -154,6 +154,14 @@ def test_damage_inside_a_sound_file_is_not_blamed_on_the_disk(store, product, da
         tuning.dump_run(store, 1)
 
 
+def test_whole_numbers_with_a_point_are_read_as_whole(store, product):
+    run = add_run(store, product(), [3.0])
+    content = tuning.dump_run(store, run.id).replace(b'"threads":128', b'"threads":128.0')
+    assert b"128.0" in content
+    loaded = tuning.load_run(store, content)
+    assert repr(store.trials(loaded.id)) == repr(store.trials(run.id))
+
+
 def test_a_home_that_is_a_file_is_named(tmp_path, product):
     (tmp_path / "home").write_text("")
     with pytest.raises(StoreError, match="NAUTILUS_HOME"):
@@ -189,6 +197,8 @@ def test_a_run_file_loads_elsewhere_as_a_recording(store, product, tmp_path):
         (lambda file: file["run"].update(created=1e300), "date"),
         (lambda file: file["run"]["plan"].update(trials=0), "number of trials"),
         (lambda file: file["run"].pop("problem"), "damaged"),
+        (lambda file: file["run"]["problem"].pop("target"), "in 'problem', it lacks 'target'"),
+        (lambda file: file["run"].update(trials=2.5), "in 'trials', 2.5 is out of place"),
     ],
 )
 def test_a_damaged_or_newer_run_file_adds_nothing(store, product, change, message):
