@@ -12,6 +12,8 @@ from nautilus.cli import subject
 from nautilus.cli.output import say, say_json, write_file
 from nautilus.errors import ArgumentError
 
+_NEVER_KERNELS = (".nt", ".py", ".json", ".sqlite")  # formulas, schedules, run files and the store
+
 
 def export(
     file: subject.File,
@@ -35,6 +37,8 @@ def export(
         with contextlib.suppress(OSError):
             if output.samefile(source):
                 raise ArgumentError(f"The kernel would overwrite {source}.", "Name another file after -o.")
+    if output.suffix in _NEVER_KERNELS and output.exists():
+        raise ArgumentError(f"The kernel would overwrite {output}.", "Name a .cu file after -o.")
     given = subject.load_subject(file, size, target, tf32, strict, disable)
     chosen = given.choose_schedule(schedule)
     kernel = build(chosen.schedule, given.program.args, given.target, name or given.kernel_name)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from nautilus.cli.output import say, say_json, say_section, say_table
 
 if TYPE_CHECKING:
-    from nautilus.tuning import LaunchUse, Run, Store
+    from nautilus.tuning import LaunchUse, Run, Store, Trial
 
 NO_STEPS = "# no steps: the plain loop nest"
 
@@ -42,7 +42,8 @@ def report_run(store: Store, run: Run, as_json: bool, number: int | None = None)
 
     number = run.best_trial if number is None else number
     trial = None if number is None else store.trial(run.id, number)
-    outcomes = Counter(each.status for each in store.trials(run.id))
+    trials = store.trials(run.id)
+    outcomes = Counter(each.status for each in trials)
     if as_json:
         details = {"outcomes": outcomes, "refusals": run.refusals, "trial": trial and asdict(trial)}
         say_json(run_json(run) | details)
@@ -54,11 +55,22 @@ def report_run(store: Store, run: Run, as_json: bool, number: int | None = None)
         say(f"Trials: {counts}." + (f" {refused} more candidates were refused." if refused else ""))
     if trial is None:
         return
-    result = trial.reason or f"{trial.time_us:,.1f} µs, {run.timing_label}"
-    say(f"\nTrial {trial.number}, " + ("the best" if number == run.best_trial else result), "bold")
+    for each in trials:
+        if each.source == "hand-written" and each != trial:
+            say(f"The hand-written schedule, trial {each.number}: {_result(run, each)}")
+    say(
+        f"\nTrial {trial.number}, " + ("the best" if number == run.best_trial else _result(run, trial)),
+        "bold",
+    )
     say(", ".join([trial.source, *(f"{knob}={value}" for knob, value in trial.knobs.items())]))
     say_launches(trial.launches, trial.registers_estimated)
     say_section("Schedule", replay(run.problem, store.trace(run.id, trial.number)).to_python() or NO_STEPS)
+
+
+def _result(run: Run, trial: Trial) -> str:
+    if trial.time_us is None:
+        return f"{trial.status}. {trial.reason}"
+    return f"{trial.time_us:,.1f} µs, {run.timing_label}"
 
 
 def say_launches(launches: Sequence[LaunchUse], registers_estimated: bool) -> None:

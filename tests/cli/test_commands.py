@@ -217,6 +217,19 @@ def test_export_tells_the_names_that_it_really_used(nautilusc):
     assert "cudaError_t my_gemm_launch(" in Path("out.cu").read_text()
 
 
+def test_export_spares_another_formula(nautilusc):
+    Path("other.nt").write_text(PRODUCT)
+    assert nautilusc("export", "product.nt", "-o", "other.nt").status == 2
+    assert Path("other.nt").read_text() == PRODUCT
+
+
+def test_tune_says_why_the_hand_written_schedule_lost(nautilusc):
+    done = nautilusc(
+        "tune", "product.nt", "--trials", 2, "--schedule", "steps.py", "--size", "N=2000", *ABSENT
+    )
+    assert "hand-written schedule, trial 1: refused. C has too many threads" in done.out
+
+
 def test_a_dash_does_not_become_a_file(nautilusc):
     assert nautilusc("export", "product.nt", "-o", "-").status == 2
     assert not Path("-").exists()
