@@ -123,7 +123,7 @@ def _draw(design: Design, mapping: Mapping, height: int) -> None:
     ]
     if view.grid:
         blocks = math.prod(kernel.grid)
-        caption = f"{kernel.output.name} in {words.counted(blocks, 'block')}"
+        caption = f"{mapping.plane.name} in {words.counted(blocks, 'block')}"
         title = "Grid, sampled" if view.sampled else "Grid"
         panels.insert(
             0, Panel(title, caption, view.grid, ("grid", _PALE), {block: ("block", 1)}, "block", level="grid")
