@@ -15,6 +15,8 @@ from nautilus.ir.node import Expr
 from nautilus.ir.origin import Origin
 from nautilus.ir.thread import Block, Buffer, Comment, Copy, For, Launch, Let, Roles, Statement, Store
 
+_NO_AXIS = ("block", "thread", "step", "element", "half", "blockIdx.x", "threadIdx.x")
+
 
 def name_addresses(launch: Launch, labels: Mapping[Index, str]) -> Launch:
     """The part of each index that never changes for a thread moves to the top; loops then add constants."""
@@ -87,17 +89,18 @@ class _Addresses:
     def is_fixed(self, atom: Atom) -> bool:
         return atom.vars <= self.fixed and not any(isinstance(x, Computed) for x in index(atom).atoms())
 
-    def index(self, value: Index, name: str) -> Index:
+    def index(self, value: Index, name: str, whole: str = "") -> Index:
+        """With no `name`, the start is called after an axis in it, or after the `whole` that holds it."""
+
         def moving(atom: Atom) -> IndexLike:
             if isinstance(atom, Computed):
                 return Computed(self.value(atom.value), atom.lo, atom.hi)
-            return atom.rebuild(*(self.index(operand, "") for operand in atom.operands))
+            return atom.rebuild(*(self.index(operand, "", name or whole) for operand in atom.operands))
 
         still = value.part(self.is_fixed)
         start = still.replace(self.label)
         if len(start.terms) > 1 or any(atom.operands for atom, _ in start.terms):
-            leader = min(start.terms[0][0].vars, key=lambda var: var.name).name.split("_")[0]
-            start = index(self.define(name or f"{leader}_first", start, self.starts))
+            start = index(self.define(name or _start_name(value, whole), start, self.starts))
         return start + (value - still).replace(moving)
 
     def label(self, atom: Atom) -> Var | None:
@@ -109,6 +112,13 @@ class _Addresses:
             self.vars[value] = Var(name, value.hi - value.lo + 1, value.lo)
             section.append(Let(self.vars[value], value, origin=self.origin))
         return self.vars[value]
+
+
+def _start_name(value: Index, whole: str) -> str:
+    if whole:
+        return f"{whole}_part"
+    stems = (name.split("_")[0] for atom, _ in value.terms for name in sorted(var.name for var in atom.vars))
+    return f"{next((stem for stem in stems if stem not in _NO_AXIS), 'place')}_first"
 
 
 def name_values(launch: Launch) -> Launch:

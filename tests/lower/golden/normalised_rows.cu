@@ -21,7 +21,7 @@ demo_kernel(const float* __restrict__ X, float* __restrict__ Y) {
 
   // Where its accesses start
   const int X_from = i * 512 + thread * 4;
-  const int thread_first = thread % 32;
+  const int place_first = thread % 32;
   const int total_parts_to = thread / 32;
 
   // Start total
@@ -44,7 +44,7 @@ demo_kernel(const float* __restrict__ X, float* __restrict__ Y) {
   total += __shfl_xor_sync(0xffffffff, total, 1);
 
   // Combine the parts of total that 4 groups of threads hold
-  if (thread_first == 0) {
+  if (place_first == 0) {
     total_parts[total_parts_to] = total;
   }
   __syncthreads();  // Wait until every part of total is written

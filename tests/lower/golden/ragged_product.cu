@@ -62,8 +62,8 @@ demo_kernel(const float* __restrict__ A, const float* __restrict__ B, float* __r
   const int A_from = i_block * 1152 + int(thread / 2u) * 36 + int(thread % 2u) * 4;
   const int i_first = i_block * 32 + int(thread / 2u);
   const int B_from = int(thread / 8u) * 64 + j_block * 32 + int(thread % 8u) * 4;
-  const int thread_first = int(thread % 2u) * 4;
-  const int thread_first_2 = int(thread / 8u);
+  const int k_first = int(thread % 2u) * 4;
+  const int k_first_2 = int(thread / 8u);
   const int i_first_2 = i_block * 32 + i_thread * 2;
   const int C_to = i_block * 2048 + i_thread * 128 + j_block * 32 + j_thread * 2;
 
@@ -97,11 +97,11 @@ demo_kernel(const float* __restrict__ A, const float* __restrict__ B, float* __r
     if (k_outer + 1 < 5) {
       // Copy A to shared memory, in the background
       copy_or_zero_async<16>(&A_shared[int((k_outer + 1) % 2u) * 256 + thread * 4],
-          &A[k_outer * 8 + A_from + 8], i_first < 50 && k_outer * 8 + thread_first + 8 < 36);
+          &A[k_outer * 8 + A_from + 8], i_first < 50 && k_outer * 8 + k_first + 8 < 36);
 
       // Copy B to shared memory, in the background
       copy_or_zero_async<16>(&B_shared[int((k_outer + 1) % 2u) * 256 + thread * 4],
-          &B[k_outer * 512 + B_from + 512], k_outer * 8 + thread_first_2 + 8 < 36);
+          &B[k_outer * 512 + B_from + 512], k_outer * 8 + k_first_2 + 8 < 36);
     }
     commit_copies();
     for (int k_inner = 0; k_inner < 8; ++k_inner) {
