@@ -36,7 +36,7 @@ def test_a_sample_through_every_page(visit, name, result, size, dark):
     page = visitor.page
     page.locator(f".st-key-sample-{name} button").filter(visible=True).click()
     expect(visitor.editor("Formula")).to_have_value(SAMPLES[name])
-    expect(page.locator(".katex").last).to_contain_text(result)
+    expect(page.locator(".st-key-nt-typeset .katex").last).to_contain_text(result)
     expect(page.get_by_test_id("stGraphVizChart")).to_contain_text("launch")
     assert page.locator(".katex-error").count() == 0
     visitor.settle().screenshot(f"{name}-define")

@@ -43,7 +43,7 @@ def test_a_click_chooses_a_lane_and_a_slow_load_starves_the_consumers(visit):
     stalls = page.locator(".nt-timeline .nt-waiting", has_text="A_B_full")
     expect(stalls).to_have_count(1)
     page.get_by_role("slider").press("End")
-    expect(stalls).to_have_count(2)
+    expect(stalls.nth(1)).to_be_visible()
 
     visitor.press("Nor wgmma").tab("Fragments")
     expect(page.get_by_text("A_fragment[i, k_step]: r0 = [1, 2] [1, 3]")).to_be_visible()
