@@ -100,7 +100,7 @@ class _Addresses:
         still = value.part(self.is_fixed)
         start = still.replace(self.label)
         if len(start.terms) > 1 or any(atom.operands for atom, _ in start.terms):
-            start = index(self.define(name or _start_name(value, whole), start, self.starts))
+            start = index(self.define(name or _start_name(start + value - still, whole), start, self.starts))
         return start + (value - still).replace(moving)
 
     def label(self, atom: Atom) -> Var | None:

@@ -40,7 +40,12 @@ class _Builder:
         self.approximates = any(placed.stage.approximates for placed in launch.stages)
         self.block = _block_shape(launch)
         threads = math.prod(self.block)
-        self.thread = launch.thread_vars.get((0, threads)) or ThreadVar("thread", threads, None)
+        name = (
+            "thread_in_block"
+            if any(var.name == "thread" for var in launch.thread_vars.values())
+            else "thread"
+        )
+        self.thread = launch.thread_vars.get((0, threads)) or ThreadVar(name, threads, None)
         self.tiles: dict[object, tuple[Tile, Region]] = {}  # by tensor
         self.bodies: dict[Placed, Body] = {}
         self.rolled: dict[Placed, tuple[Body, Body]] = {}  # what goes before and after the host's loop
