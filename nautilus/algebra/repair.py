@@ -163,6 +163,9 @@ def _from_sympy(value: Any, leaves: dict[Any, Expr], dtype: str) -> Expr:
                 else op("add", total, convert(part))
             )
         return total
+    above, below = sympy.fraction(value, exact=True)
+    if below != 1 and (value.is_Mul or value.exp == -1):
+        return op("div", convert(above), convert(below))
     if value.is_Mul:
         sums = [part for part in value.args if part.is_Add]
         if -1 in value.args and sums:  # -(a - b) is b - a
