@@ -32,7 +32,7 @@ class Ring:
     first_reader: Step
     last_reader: Step
     full: Buffer
-    empty: Buffer
+    empty: Buffer | None  # if any stage is used twice
 
     @property
     def stages(self) -> int:
@@ -46,7 +46,9 @@ class Ring:
         stage, origin = Var("stage", self.stages), self.copies[0].origin
         counts = {self.full: 1, self.empty: warps}
         body = tuple(
-            SignalInit(Load(signals, (index(stage),)), n, origin=origin) for signals, n in counts.items()
+            SignalInit(Load(signals, (index(stage),)), count, origin=origin)
+            for signals, count in counts.items()
+            if signals
         )
         return unrolled((stage,), body, origin)
 
@@ -54,10 +56,12 @@ class Ring:
         self.select(memory, use)
         origin, full = self.copies[0].origin, self.signal(self.full, use)
         names = " and ".join(boxes.tile.name for boxes in self.boxes)
-        reuses = (use // self.stages).hi > 0
+        vacancy: Block = ()
+        if self.empty and (phase := use // self.stages).hi:
+            vacancy = (SignalWait(self.signal(self.empty, use), (phase + 1) % 2, origin=origin),)
         return (
             Comment(f"Have the copy engine fill {names}", origin=origin),
-            *[SignalWait(self.signal(self.empty, use), (use // self.stages + 1) % 2, origin=origin)] * reuses,
+            *vacancy,
             SignalExpect(full, sum(boxes.nbytes for boxes in self.boxes), origin=origin),
             *(
                 BulkLoad(place, boxes.tensor_map, corner, full, origin=copy.origin)
@@ -72,13 +76,14 @@ class Ring:
         )
 
     def release(self, use: Index) -> Block:
-        return (SignalArrive(self.signal(self.empty, use), origin=self.copies[0].origin),)
+        origin = self.copies[0].origin
+        return (SignalArrive(self.signal(self.empty, use), origin=origin),) if self.empty else ()
 
     def signal(self, signals: Buffer, use: Index) -> Load:
         return Load(signals, (use % self.stages,))
 
 
-def make_rings(copies: Sequence[Assign], body: Body, memory: Memory) -> list[Ring]:
+def make_rings(copies: Sequence[Assign], body: Body, memory: Memory, use: Index) -> list[Ring]:
     """For the bulk loads among `copies`, whose readers are in `body`; in the order of need."""
     groups: dict[tuple[int, int], list[Assign]] = {}
     for copy in filter(tile.is_bulk_load, copies):
@@ -88,12 +93,9 @@ def make_rings(copies: Sequence[Assign], body: Body, memory: Memory) -> list[Rin
     rings = []
     for (first, last), own in sorted(groups.items()):
         boxes = tuple(Boxes.of(copy, memory) for copy in own)
-        stem, shape = (
-            "_".join(each.tile.name.removesuffix("_shared") for each in boxes),
-            (boxes[0].tile.stages,),
-        )
-        full, empty = (
-            memory.allocate_shared(f"{stem}_{state}", "int64", shape) for state in ("full", "empty")
-        )
+        stem = "_".join(each.tile.name.removesuffix("_shared") for each in boxes)
+        stages = boxes[0].tile.stages
+        full = memory.allocate_shared(f"{stem}_full", "int64", (stages,))
+        empty = memory.allocate_shared(f"{stem}_empty", "int64", (stages,)) if use.hi >= stages else None
         rings.append(Ring(tuple(own), boxes, body[first], body[last], full, empty))
     return rings

@@ -82,7 +82,7 @@ class ThreadBuilder:
         block: list[Statement] = []
         for step in body:
             if isinstance(step, Assign) and tile.is_bulk_load(step):
-                self.rings[step] = make_rings([step], body, self.memory)
+                self.rings[step] = make_rings([step], body, self.memory, use)
                 rings += self.rings[step]
                 block += self.fill_unless_producer(self.rings[step], use, {})
                 continue
@@ -91,7 +91,7 @@ class ThreadBuilder:
                 block += ring.acquire(use) if step is ring.first_reader else ()
             block += self.step(step, use)
             for ring in rings if step not in self.left_running else ():
-                block += ring.release(use) if step is ring.last_reader and use.hi >= ring.stages else ()
+                block += ring.release(use) if step is ring.last_reader else ()
         return tuple(block)
 
     def step(self, step: Step, use: Index) -> Iterator[Statement]:
@@ -117,7 +117,7 @@ class ThreadBuilder:
             case AllReduce():
                 yield from self.exchanges[step].emit(self.memory)
             case Pipeline():
-                self.rings[step] = make_rings(step.copies, step.body, self.memory)
+                self.rings[step] = make_rings(step.copies, step.body, self.memory, self.uses(step, use))
                 yield from emit_pipeline(self, step, use)
             case Serial():
                 yield from self.loop(step, self.body(step.body, self.uses(step, use)))

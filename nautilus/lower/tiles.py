@@ -339,7 +339,7 @@ class _Builder:
                     producer=loop.has_producer,
                 )
                 body = (*(Allocate(self.tile_of(guest)) for guest in ahead), pipeline)
-            elif loop in placed.serial:
+            elif loop in placed.serial and (placed.vars[loop].hi or start or stop):
                 body = (Serial(placed.vars[loop], body, origin, loop.mode == "unroll", start, stop),)
         return body
 

@@ -10,7 +10,7 @@ import pytest
 from nautilus import emulate
 from nautilus.auto import Options, Space
 from nautilus.errors import CheckError
-from nautilus.ir import dtypes
+from nautilus.ir import dtypes, thread
 from nautilus.ir import instructions as ptx
 from nautilus.ir.thread import Barrier, Commit, Wait
 from nautilus.lang import parse
@@ -131,8 +131,15 @@ def test_each_fence_wait_arrival_and_barrier_is_missed(kernel):
         found = objections(kernel, kind, lambda statement: ())
         assert set(found) <= {None, *fitting}, kind
         harmless += [(kind, at) for at, complaint in enumerate(found) if complaint is None]
-    # Q is loaded once, so nothing ever uses the signal that would say that its tile is free again.
-    assert harmless == ([(ptx.SignalInit, 1)] if kernel == "attention" else [])
+    assert not harmless
+
+
+def test_the_second_product_of_a_chain_runs_on_while_the_next_tile_begins():
+    (launch,) = prepared("attention")[0].launches
+    turns = [x for x in thread.statements(launch.body) if isinstance(x, ptx.GroupCommit | ptx.GroupWait)]
+    in_loop, after_loop = [ptx.GroupCommit, ptx.GroupWait, ptx.GroupCommit], [ptx.GroupWait]
+    assert list(map(type, turns)) == in_loop + after_loop
+    assert len(turns[1].registers) == 3  # the scores, and the weights and sums of the tile before
 
 
 @pytest.mark.parametrize(

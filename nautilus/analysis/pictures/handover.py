@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from nautilus.analysis.sampling import depends_on_data, evaluate
 from nautilus.ir import expr, thread, tile
@@ -83,9 +83,11 @@ class Handover:
         self.launch, self.loops = launch, {pipeline.var for pipeline in pipelines}
         self.rings = [*_engine_rings(launch), *_thread_rings(pipelines, launch)]
         self._ring_of = {buffer: ring for ring in self.rings for buffer in ring.tiles}
-        for ring in self.rings:
-            if ring.full:  # its `empty` signals lie next in shared memory
-                self._ring_of |= dict.fromkeys(launch.shared[launch.shared.index(ring.full) :][:2], ring)
+        self._ring_of |= {ring.full: ring for ring in self.rings if ring.full}
+        empty = {x.signal.source for x in thread.statements(launch.body) if isinstance(x, ops.SignalArrive)}
+        for full, following in pairwise(launch.shared):
+            if following in empty:  # a ring's two kinds of signals lie side by side
+                self._ring_of[following] = self._ring_of[full]
         puts = (each for each in thread.statements(launch.body) if _written(each) in self._ring_of)
         self._on_the_way = {read.source for put in puts for read in _reads(put)}
         parted = [role for part in launch.body if isinstance(part, Roles) for role in part.roles]
