@@ -47,7 +47,7 @@ _REMEDIES: dict[Kind, str] = {
     "it, or a barrier belongs between the two.",
     "read in flight": "The data is sure to be there only after the copying thread has committed the copy and "
     "waited for it; other threads need a barrier after that wait.",
-    "write in flight": "The copy may land later and undo this write. Wait for it first.",
+    "write in flight": "The copy may land later, and undo what is written meanwhile. Wait for it first.",
     "out of bounds": "A tile that hangs over an edge needs a mask that keeps its outer threads from memory.",
     "misaligned": "The GPU faults on such an access. Use a narrower vector, or pad the rows.",
     "unwritten": "Memory holds leftovers until it is written.",

@@ -100,6 +100,7 @@ def _run_launch(plan: Plan, memory: dict[Buffer, GlobalArray], warp_size: int) -
         }
         frame = Frame(batch, ledger, warp_size, buffers, batch.indices(), background)
         take_turns([routine(frame, None)], frame)
+        ledger.check_finished()
         if background:
             background.check_finished()
 

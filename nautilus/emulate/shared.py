@@ -144,6 +144,13 @@ class Ledger:
                 remaining.append((cells[~lands], lanes[~lands], groups[~lands]))
         self.in_flight[:] = remaining
 
+    def check_finished(self) -> None:
+        """When the block ends, its shared memory passes to another."""
+        for cells, lanes, _ in self.in_flight:
+            origin = list(self.origins)[int(self.copier[cells[0]]) % (1 << _ORIGIN_BITS)]
+            deed = "ends while its asynchronous copy may still be writing the block's shared memory"
+            raise self.batch.fault("write in flight", deed, origin, int(lanes[0]))
+
     def proxy_fence(self, mask: Mask, origin: Origin) -> None:
         assert self.timeline
         cells = np.flatnonzero(self.unfenced != _NOBODY)

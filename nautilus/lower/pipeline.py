@@ -10,18 +10,22 @@
 A plain copy is fetched by cp.async and needs no finishing. Any other, such as a transposing one, or any copy
 on a GPU without cp.async, is started into registers and finished from there. Bulk copies need no barrier,
 since they have signals of their own (see `rings`); with a producer warp they are not fetched here at all.
+Tensor cores are kept busy across the loop's back edge: wgmma by `_work` below, and mma by `staggering`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from nautilus.ir import expr, tile
+from nautilus.ir.expr import TRUE
 from nautilus.ir.index import Index, Var, index
 from nautilus.ir.instructions import GroupWait
+from nautilus.ir.node import Expr
 from nautilus.ir.thread import Barrier, Block, Comment, Commit, Declare, Wait
 from nautilus.ir.tile import Allocate, Multiply, Pipeline, Tile
+from nautilus.lower.staggering import ProductSteps
 from nautilus.lower.statements import emit, emit_asynchronous, guarded, unrolled
 
 if TYPE_CHECKING:
@@ -54,18 +58,25 @@ def emit_pipeline(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> B
             f"Wait until this stage of {names} is filled, and the one before is free", origin=origin
         )
         arrival = (*[Wait(lead - 1, origin=origin)] * len(commit), *builder.fence(copies), barrier)
-    held, work, drain = _work(builder, pipeline, outer)
-    iteration: Block = (
-        *arrival,
-        *(ahead.registers if more is not expr.FALSE else ()),
-        *guarded(more, ahead.start, origin),
-        *commit,
-        *work,
-        *guarded(more, ahead.finish, origin),
-    )
+    only_cp_async = not (ahead.finish or builder.rings[pipeline])
+    if only_cp_async and more is not expr.FALSE and (steps := ProductSteps.filling(pipeline)):
+        # Past the end it fetches zeros, since ptxas would not mix copies under a branch with the products.
+        fetch = _fetch(builder, pipeline, outer, var + lead, more).start + commit
+        _select(builder, pipeline, index(var))
+        held, work, drain = steps.staggered(builder, fetch, builder.uses(pipeline, outer))
+        drain += (Wait(0, origin=origin),)
+    else:
+        held, work, drain = _work(builder, pipeline, outer)
+        work = (
+            *(ahead.registers if more is not expr.FALSE else ()),
+            *guarded(more, ahead.start, origin),
+            *commit,
+            *work,
+            *guarded(more, ahead.finish, origin),
+        )
     opening = Comment(f"Fill {lead} of the pipeline's {pipeline.stages} stages", origin=origin)
     filling = (opening, *unrolled((early,), prologue, origin)) if prologue else ()
-    return (*filling, *held, *builder.loop(pipeline, iteration), *drain)
+    return (*filling, *held, *builder.loop(pipeline, arrival + work), *drain)
 
 
 def _work(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> tuple[Block, Block, Block]:
@@ -117,12 +128,15 @@ def _select(builder: ThreadBuilder, pipeline: Pipeline, iteration: Index) -> Non
         builder.memory.ring_slots[copy.target.source] = iteration % pipeline.stages
 
 
-def _fetch(builder: ThreadBuilder, pipeline: Pipeline, outer: Index, iteration: Index) -> _Fetch:
+def _fetch(
+    builder: ThreadBuilder, pipeline: Pipeline, outer: Index, iteration: Index, exists: Expr = TRUE
+) -> _Fetch:
     _select(builder, pipeline, iteration)
     values, use = {pipeline.var: iteration}, builder.uses(pipeline, outer, iteration)
     fetch = _Fetch(finish=builder.fill_unless_producer(builder.rings[pipeline], use, values))
     for copy in pipeline.copies_by_threads:
         work, name = builder.assigns.work(copy, values), copy.target.source.name
+        work = replace(work, value=expr.op("where", exists, work.value, expr.const(0, work.value.dtype)))
         if builder.target.has_async_copy and (direct := emit_asynchronous(work)):
             fetch.start += (Comment(f"{copy.purpose}, in the background", origin=copy.origin), *direct)
             fetch.asynchronous = True

@@ -72,7 +72,7 @@ SAFEGUARDS = {
         "no proxy fence",
     },
     Commit: {"read in flight"},
-    Wait: {"read in flight"},
+    Wait: {"read in flight", "write in flight"},
     ptx.GroupFence: {"no wgmma fence"},
     ptx.GroupCommit: {"stage in use", "registers in flight"},
     ptx.GroupWait: {"stage in use", "registers in flight"},
@@ -132,6 +132,12 @@ def test_each_fence_wait_arrival_and_barrier_is_missed(kernel):
         assert set(found) <= {None, *fitting}, kind
         harmless += [(kind, at) for at, complaint in enumerate(found) if complaint is None]
     assert not harmless
+
+
+def test_mma_multiplies_one_step_late_so_that_it_has_work_after_the_barrier():
+    (launch,) = prepared("mma, cp.async")[0].launches
+    products = [x for x in thread.statements(launch.body) if isinstance(x, ptx.WarpMultiply)]
+    assert [x.a.source.name for x in products] == ["A_fragment_before", "A_fragment"]
 
 
 def test_the_second_product_of_a_chain_runs_on_while_the_next_tile_begins():

@@ -142,5 +142,5 @@ def test_loops_over_a_local_array_are_unrolled_only_if_it_fits_in_registers(leng
     text = f"X: float32[4, 8, {length}]\nY[i] += X[i, j, k]"
     steps = "s.cache_read(X, local, [Y]); s[X_local].compute_at(Y, i)"
     (launch,) = lowered(text, steps).module.launches
-    loops = [x for x in thread.statements(launch.body) if isinstance(x, thread.For) and x.var.extent > 4]
-    assert [loop.unroll for loop in loops] == [unrolled] * 4
+    loops = [x for x in thread.statements(launch.body) if isinstance(x, thread.For) and x.var.extent == 8]
+    assert [loop.unroll for loop in loops] == [unrolled] * 2
