@@ -1,4 +1,4 @@
-"""The emulator gives, bit for bit, what a GPU gave."""
+"""The emulator gives, bit for bit, what a GPU gave. `benchmarks/record_instructions.py` records that."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,5 @@ from tests.emulate.specimens import RECORDING, SPECIMENS
 def test_an_instruction_does_what_it_did_on_the_gpu(name):
     verify(SPECIMENS[name].module)
     output = SPECIMENS[name].emulated()
-    if not RECORDING.exists():
-        pytest.skip("no recording: run benchmarks/record_instructions.py on an H100")
     with np.load(RECORDING) as recorded:
         np.testing.assert_array_equal(output, recorded[name])
