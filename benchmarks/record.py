@@ -125,7 +125,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="where the two files go")
     parser.add_argument("--only", choices=("lessons", "runs"))
     parser.add_argument("--trials", type=int, default=96, help="of each tuning run, at most")
-    parser.add_argument("--seconds", type=float, default=10, help="of each tuning run, at most")
+    parser.add_argument("--seconds", type=float, default=60, help="of each tuning run, at most")
     arguments = parser.parse_args()
 
     began, target, broken = time.monotonic(), cuda(), []

@@ -9,8 +9,9 @@ import pytest
 
 from app import recordings
 from app.lessons import barriers, lessons
-from nautilus import codegen, emulate, target
+from nautilus import codegen, emulate, target, tuning
 from nautilus.errors import ArgumentError
+from nautilus.lower import lower
 from nautilus.tuning.workshop import code_digest
 
 H100 = target.cuda("h100")
@@ -70,6 +71,28 @@ def test_a_recording_is_found_for_its_own_code_alone(monkeypatch):
         assert recordings.recorded(other.module(H100), H100) is None
     h200 = target.cuda("h200")
     assert recordings.recorded(naive.module(h200), h200) is None
+
+
+def test_every_lesson_has_a_time_for_todays_code():
+    experiments = ((lesson, each) for lesson in lessons().values() for each in lesson.experiments)
+    stale = [
+        f"{x.title}: {each.label}"
+        for x, each in experiments
+        if not recordings.recorded(each.module(H100), H100)
+    ]
+    assert not stale, "The generated code has changed. Run benchmarks/record.py on a Hopper GPU."
+
+
+@pytest.mark.parametrize("name", recordings.runs())
+def test_a_recorded_run_is_worth_exploring_and_is_of_todays_code(name):
+    recorded = recordings.runs()[name]
+    program = tuning.program_of(recorded.run.problem)
+    best = recorded.run.best_trial - 1
+    module = lower(
+        tuning.replay(recorded.run.problem, recorded.traces[best], program), program.args, H100
+    ).module
+    assert sum(trial.status == "ok" for trial in recorded.trials) >= 32
+    assert code_digest(module, H100) == recorded.trials[best].digest
 
 
 def test_recording_needs_neither_streamlit_nor_plotly():
