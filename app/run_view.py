@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 import streamlit as st
 from plotly.graph_objects import Figure
@@ -17,20 +19,30 @@ from app.run_insight import trial_chart
 
 _REFRESH_SECONDS = 1.5
 _LONG_RUN = 1000  # trials, beyond which it is polled half as often
+_MOST_PATIENCE = 4  # polls that a long run's new trials may wait, so that its visitors do not all draw at once
+
+
+class _Mark(NamedTuple):
+    trials: int
+    state: Hashable
 
 
 def run_view(name: str) -> None:
     """Only the figures at the top are polled. The plots are drawn again when they would differ."""
     run_insight.follow_click()
     history = histories.load(name)
-    drawn: Hashable = None
-    seconds = _REFRESH_SECONDS * (1 + (len(history.trials) > _LONG_RUN))
+    drawn: _Mark | None = None
+    is_long = len(history.trials) > _LONG_RUN
+    patience = random.randrange(_MOST_PATIENCE + 1) * is_long
 
-    @st.fragment(run_every=seconds if _is_live(history) else None)
+    @st.fragment(run_every=_REFRESH_SECONDS * (1 + is_long) if _is_live(history) else None)
     def status() -> None:
+        nonlocal patience
         latest = histories.load(name)
-        if drawn not in (None, _plot_mark(latest)):
-            st.rerun()
+        if drawn and (mark := _plot_mark(latest)) != drawn:
+            if not patience or mark.state != drawn.state:
+                st.rerun()
+            patience -= 1
         for notice in state.take_notices():
             widgets.show_error(notice)
         run_controls.run_heading(latest)
@@ -47,10 +59,10 @@ def run_view(name: str) -> None:
     drawn = _plot_mark(history)
 
 
-def _plot_mark(history: History) -> Hashable:
+def _plot_mark(history: History) -> _Mark:
     """The tab is part of it, since a poll can overtake the run of the page that a click asked for."""
     tab = st.session_state.get("run-tab")
-    return len(history.settled().trials), history.run.status, _is_live(history), tab
+    return _Mark(len(history.settled().trials), (history.run.status, _is_live(history), tab))
 
 
 def _is_live(history: History) -> bool:
