@@ -19,7 +19,7 @@ from app.run_insight import trial_chart
 
 _REFRESH_SECONDS = 1.5
 _LONG_RUN = 1000  # trials, beyond which it is polled half as often
-_MOST_PATIENCE = 4  # polls that a long run's new trials may wait, so that its visitors do not all draw at once
+_MOST_PATIENCE = 4  # polls that a long run's new trials may wait, so that visitors do not all draw at once
 
 
 class _Mark(NamedTuple):

@@ -1,6 +1,7 @@
 """Runs random kernels on the GPU, and holds each against the reference.
 
 python benchmarks/fuzz_gpu.py general --count 1000
+python benchmarks/fuzz_gpu.py several_outputs --count 300
 python benchmarks/fuzz_gpu.py tensor_cores --count 400
 python benchmarks/fuzz_gpu.py attention --count 100
 compute-sanitizer --tool racecheck python benchmarks/fuzz_gpu.py samples --in-process

@@ -4,7 +4,7 @@ Each comes with the most launches that a sensible schedule needs when nothing is
 """
 
 OPERATORS = {
-    "grouped_convolution": (1, """
+    "grouped_convolution": (2, """
         N, G, C, F, H, W = 8, 8, 16, 16, 28, 28
         X: float32[N, G * C, H + 2, W + 2]
         K: float32[G * F, C, 3, 3]
@@ -117,7 +117,7 @@ OPERATORS = {
         W: float32[O, I, J]
         Z[b, o] += X[b, i] * W[o, i, j] * Y[b, j]
     """),
-    "batch_norm_statistics": (2, """
+    "batch_norm_statistics": (1, """
         N, C, H, W = 32, 128, 28, 28
         X: float32[N, C, H, W]
         mean[c] = sum(X[n, c, y, x] for n in range(N) for y in range(H) for x in range(W)) / (N * H * W)
@@ -303,7 +303,7 @@ OPERATORS = {
         U2[i] = (U1[i] + 2 * U1[i + 1] + U1[i + 2]) / 4
         U3[i] = (U2[i] + 2 * U2[i + 1] + U2[i + 2]) / 4
     """),
-    "adam_step": (3, """
+    "adam_step": (1, """
         N = 1000000
         p: float32[N]
         g: float32[N]
@@ -313,6 +313,75 @@ OPERATORS = {
         v2[i] = 0.99 * v[i] + 0.01 * g[i] ** 2
         p2[i] = p[i] - 0.001 * m2[i] / (sqrt(v2[i]) + 1e-8)
         outputs = p2, m2, v2
+    """),
+    "layer_norm_for_training": (1, """
+        M, N = 4096, 1024
+        X: float32[M, N]
+        rstd: float32[M, 1]
+        mean[i] += X[i, j] / N
+        rstd[i, z] = rsqrt(sum((X[i, j] - mean[i]) ** 2 for j in range(N)) / N + 1e-5)
+        Y[i, j] = (X[i, j] - mean[i]) * rstd[i, 0]
+        outputs = Y, mean, rstd
+    """),
+    "residual_and_norm": (1, """
+        M, N = 4096, 1024
+        X: bfloat16[M, N]
+        R: bfloat16[M, N]
+        S: bfloat16[M, N]
+        Y: bfloat16[M, N]
+        S[i, j] = X[i, j] + R[i, j]
+        power[i] += S[i, j] ** 2 / N
+        Y[i, j] = S[i, j] * rsqrt(power[i] + 1e-6)
+        outputs = S, Y
+    """),
+    "softmax_and_its_log_sum": (1, """
+        M, N = 4096, 1024
+        X: float32[M, N]
+        top[i] = max(X[i, j] for j in range(N))
+        total[i] += exp(X[i, j] - top[i])
+        Y[i, j] = exp(X[i, j] - top[i]) / total[i]
+        log_sum[i] = top[i] + log(total[i])
+    """),
+    "range_of_columns": (1, """
+        M, N = 512, 16384
+        X: float32[M, N]
+        lowest[j] = min(X[i, j] for i in range(M))
+        highest[j] = max(X[i, j] for i in range(M))
+    """),
+    "layer_that_keeps_its_sums": (1, """
+        M, N, K = 1024, 1024, 512
+        X: float16[M, K]
+        W: float16[K, N]
+        Z: float16[M, N]
+        Z[i, j] += X[i, k] * W[k, j]
+        Y[i, j] = max(Z[i, j], 0)
+        outputs = Z, Y
+    """),
+    "block_diagonal_product": (2, """
+        M, G, B = 1024, 8, 128
+        X: bfloat16[M, G * B]
+        W: bfloat16[G * B, B]
+        Y[i, f] += X[i, f // B * B + c] * W[f, c]
+    """),
+    "weighted_by_given_scores": (3, """
+        B, L, T, D = 16, 1024, 2048, 64
+        S: float32[B, L, T]
+        V: bfloat16[B, T, D]
+        top[b, i] = max(S[b, i, j] for j in range(T))
+        E[b, i, j] = exp(S[b, i, j] - top[b, i])
+        total[b, i] += E[b, i, j]
+        O[b, i, d] += E[b, i, j] / total[b, i] * V[b, j, d]
+    """),
+    "two_layers_rounded_between": (1, """
+        M, K, N, D = 8192, 128, 512, 64
+        A: bfloat16[M, K]
+        B: bfloat16[K, N]
+        C: bfloat16[N, D]
+        H: bfloat16[M, N]
+        Y: bfloat16[M, D]
+        H[i, j] += A[i, k] * B[k, j]
+        Y[i, d] += H[i, j] * C[j, d]
+        Z[i, d] = Y[i, d] + 1
     """),
     "clipped_gradient": (2, """
         M, N = 1024, 1024

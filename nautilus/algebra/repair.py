@@ -12,7 +12,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from nautilus.ir import expr
+from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Named, Op, op
 from nautilus.ir.node import Expr
 
@@ -33,7 +33,18 @@ class Derivation:
 
 def derive_repair(term: Expr, running: Expr, rising: bool) -> Derivation:
     """For a sum of `term`, in which `running` is a maximum so far, or if not `rising` a minimum."""
-    return _derive(_outline(term, running), running.dtype, rising)
+    seen = running  # if the term rounds it, the factor must round it alike
+    while len(users := [x for x in expr.walk(term) if seen in x.children]) == 1 and _is_float_cast(users[0]):
+        (seen,) = users
+    found = _derive(_outline(term, seen), seen.dtype, rising)
+    if found.factor is None or seen is running:
+        return found
+    old, new = (expr.replace_nodes(seen, {running: _role(name, running.dtype)}) for name in ("old", "new"))
+    return Derivation(found.between(old, new))
+
+
+def _is_float_cast(node: Expr) -> bool:
+    return isinstance(node, Op) and node.name == "cast" and node.dtype in dtypes.FLOATS
 
 
 def _role(name: str, dtype: str) -> Named:
@@ -136,10 +147,13 @@ def _to_sympy(node: Expr, constants: dict[Any, Expr] | None) -> Any:
         "sqrt": sympy.sqrt,
         "rsqrt": lambda x: 1 / sympy.sqrt(x),
     }  # fmt: skip
-    if node.name not in functions or (
-        node.name == "cast" and constants is not None and "float" not in node.dtype
-    ):
+    if node.name not in functions:
         raise _UnknownError(node.name)
+    if node.name == "cast" and constants is not None:
+        (inner,) = node.operands
+        narrows = isinstance(inner, Named) and dtypes.size_of(node.dtype) < dtypes.size_of(inner.dtype)
+        if narrows or not _is_float_cast(node):
+            raise _UnknownError("a rounding")
     return functions[node.name](*(_to_sympy(operand, constants) for operand in node.operands))
 
 

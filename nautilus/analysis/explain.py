@@ -169,7 +169,7 @@ def _number(count: float) -> str:
 
 
 def _bytes(count: float) -> str:
-    for unit, word in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+    for unit, word in ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
         if count >= unit:
             return f"{float(f'{count / unit:.3g}'):,g} {word}"
     return f"{count:.0f} bytes"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,9 +15,10 @@ from nautilus.analysis.masking import term_conditions
 from nautilus.analysis.sampling import depends_on_data, evaluate, points
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load, Op, Reduce
-from nautilus.ir.index import Var, flatten
+from nautilus.ir.index import Index, Quotient, Var, flatten
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Program, Tensor
+from nautilus.schedule.operands import Product
 from nautilus.target import Target
 
 _MOST_POINTS = 1 << 16
@@ -91,7 +93,9 @@ def workload(program: Program) -> Workload:
                     operations[node.dtype] += times
                 case Reduce(_, term) if pipe := _tensor_pipe(node):
                     operations[pipe] += 2 * times
-                    operations[term.dtype] -= times  # the product, which the case above counts
+                    operations[term.dtype] -= times * _products_a_term(
+                        term, term
+                    )  # the case above counts them
                 case Reduce(_, term):
                     operations[term.dtype] += times
     least = sum(tensor.nbytes for tensor in program.outputs)
@@ -134,9 +138,24 @@ def _holding(axes: tuple[Var, ...], conditions: tuple[Expr, ...]) -> float:
 
 
 def _tensor_pipe(node: Reduce) -> str | None:
-    """For a sum of products in which each factor is used for many results."""
-    match node:
-        case Reduce("sum", Op("mul", (left, right)) as term) if term.dtype == "float32":
-            if left.vars - right.vars and right.vars - left.vars:
-                return "tensor" if any(load.dtype in _HALVES for load in expr.loads(term)) else "tf32"
+    """For a sum of products in which two factors are each used for many results."""
+    if node.kind != "sum" or node.term.dtype != "float32":
+        return None
+    varying = [x for x in Product.of(node.term).factors if not x.vars.isdisjoint(node.axes)]
+    uses = [_fine_axes(factor) - set(node.axes) for factor in varying]
+    if any(one - other and other - one for one, other in itertools.combinations(uses, 2)):
+        return "tensor" if any(load.dtype in _HALVES for load in expr.loads(node.term)) else "tf32"
     return None
+
+
+def _products_a_term(node: Expr, term: Expr) -> int:
+    """Those that are written between the two sides. Regrouped, all but one fall within a side."""
+    if isinstance(node, Op) and node.name in ("mul", "div") and node.vars == term.vars:
+        return 1 + sum(_products_a_term(operand, term) for operand in node.operands)
+    return 0
+
+
+def _fine_axes(factor: Expr) -> set[Var]:
+    """Those that it depends on, except through a quotient, which is the same for a whole group."""
+    atoms = (atom for node in expr.walk(factor) if isinstance(node, Index) for atom, _ in node.terms)
+    return {var for atom in atoms if not isinstance(atom, Quotient) for var in atom.vars}

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nautilus.auto.rule import Member
-from nautilus.auto.structure import axis_map, size
+from nautilus.auto.structure import Contraction, axis_map, size
 from nautilus.errors import ScheduleError
 from nautilus.ir.index import Var
 from nautilus.schedule import Stage
@@ -66,7 +66,14 @@ def find_chain(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
     }
     if scores:
         rolled |= _other_readers(scores, inner[scores], host, formulas, axis)
+    else:
+        for source, to_host in list(rolled.items()):
+            rolled = _sums_beside(source, to_host, host, formulas, axis) | rolled
     members = [*([scores] if scores else []), *rolled]
+    if any(stage.tensor.dtype != formulas[stage].term.dtype for stage in rolled):
+        return None
+    if not scores and Contraction.of(formula):
+        return None  # tiles of its operands save more than one pass would
     if not (members and formula.axes) or any(stage.tensor in host.schedule.outputs for stage in members):
         return None
     kept = set((inner[scores] if scores else rolled[members[0]]).values())
@@ -114,6 +121,23 @@ def _other_readers(
                 and size(mapping) == size(formula.axes) * axis.extent
             ):
                 found[stage] = mapping
+    return found
+
+
+def _sums_beside(
+    source: Stage, to_host: Mapping[Var, Var], host: Stage, formulas: Mapping[Stage, Formula], axis: Var
+) -> dict[Stage, dict[Var, Var]]:
+    """The other sums over the same rows that read a rolled stage, and that the host's readers need too."""
+    after = [formula for formula in formulas.values() if reads(formula, host)]
+    found = {}
+    for stage, formula in formulas.items():
+        if stage is not host and formula.combiner == "add" and any(reads(own, stage) for own in after):
+            to_reader = _read_by(formula, source, formulas[source]) or {}
+            mapping = {theirs: to_host[own] for own, theirs in to_reader.items()}
+            if _lengths(formula) == [axis.extent] and set(mapping) == {
+                x for x in formula.axes if x.extent > 1
+            }:
+                found[stage] = mapping | {formula.reduce_axes[0]: axis}
     return found
 
 

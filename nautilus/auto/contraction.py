@@ -6,7 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nautilus.auto.rows import finish_parts
-from nautilus.auto.rule import Choice, Group, Knobs, Rule, arrange, ceil_div, cut, gather, pick, powers_of_two
+from nautilus.auto.rule import (
+    Choice,
+    Group,
+    Knobs,
+    Rule,
+    accumulator_of,
+    arrange,
+    ceil_div,
+    cut,
+    gather,
+    pick,
+    powers_of_two,
+)
 from nautilus.auto.structure import Contraction, contiguous_axis, largest_read, mapped, row_is_aligned, size
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Load
@@ -43,7 +55,11 @@ class Side:
     @property
     def unaligned(self) -> list[Load]:
         """Plain reads whose rows do not start on 16-byte boundaries."""
-        plain = (x for x in self.operands if isinstance(x, Load) and all(at.atom for at in x.indices[-2:]))
+        plain = (
+            x
+            for x in self.operands
+            if isinstance(x, Load) and (self.is_box or all(at.atom for at in x.indices[-2:]))
+        )
         return [x for x in plain if not row_is_aligned(x, CHUNK_BYTES // dtypes.size_of(x.dtype))]
 
 
@@ -178,8 +194,7 @@ class ContractionRule(Rule):
             root = stage = schedule[schedule.rfactor(stage, part)]
             rows, columns = (side.axes for side in self.sides)
             finish_parts(schedule, self.group)
-        if stage is root:
-            stage = schedule[schedule.cache_write(root, "local")]
+        stage = accumulator_of(stage, root)
 
         batch = [loop for loop in root.axis if loop.axis not in rows + columns]
         row = cut(root, gather(root, rows), "block", tile=knobs["block_m"])
@@ -200,7 +215,9 @@ def repack(schedule: Schedule, name: str, reader: Stage, last: Sequence[int] = (
     order = [*(dimension for dimension in unchanged if dimension not in last), *last]
     multiples = [1] * len(source.shape)
     if len(last) < 2:  # a gap inside axes that are fused would spoil their runs
-        multiples[order[-1]] = _PADDED_ROW_BYTES // dtypes.size_of(source.dtype)
+        item = dtypes.size_of(source.dtype)
+        is_short = source.shape[order[-1]] * item < CHUNK_BYTES
+        multiples[order[-1]] = (CHUNK_BYTES if is_short else _PADDED_ROW_BYTES) // item
     padded = schedule[schedule.pad(source, multiples, [reader], **({"order": order} if last else {}))]
     if order[-1] != unchanged[-1] and source.shape[-1] >= _LEAST_TILED_ROW:
         rows, columns = padded.axis[order.index(unchanged[-1])], padded.axis[-1]

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from nautilus.algebra import Derivation, derive_repair
-from nautilus.auto.chains import obstacle
+from nautilus.auto.chains import LONGEST_KEPT_ROW, WIDEST, obstacle
 from nautilus.auto.options import Options
 from nautilus.auto.register_tiles import RegisterTileRule
 from nautilus.auto.rolling import ChainRule
+from nautilus.auto.rolling_products import RegisterChainRule, chain_type
 from nautilus.auto.space import Space
+from nautilus.auto.structure import size
 from nautilus.auto.tensor_cores import operand_type
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Load
@@ -19,6 +21,11 @@ from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
 from nautilus.target import Target
 from nautilus.target.matrix_units import MMA
+
+_UNCHAINED = (
+    f"one pass needs an axis of rows, results of at most {WIDEST} elements a row, "
+    "and scores that are computed here and needed nowhere else"
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,7 @@ def _dependences(space: Space) -> tuple[Schedule, list[Dependence]]:
                 passes = len(chain.rolled) + (2 if chain.scores else 0)
                 saved = needed.tensor.size * chain.axis.extent * dtypes.size_of(stream) * passes
             else:
-                verdict = obstacle(stage, formulas) or _why_apart(stage, needed, space.options)
+                verdict = obstacle(stage, formulas) or _why_apart(stage, formula, needed, space.options)
             found.append(Dependence(stage, needed, read, derivation, bool(chain), verdict, saved))
     return schedule, found
 
@@ -76,9 +83,11 @@ def _share_an_axis(one: Formula, other: Formula) -> bool:
     return [axis.extent for axis in one.reduce_axes] == [axis.extent for axis in other.reduce_axes]
 
 
-def _why_apart(stage: Stage, needed: Stage, options: Options) -> str:
+def _why_apart(stage: Stage, formula: Formula, needed: Stage, options: Options) -> str:
     allowed = options.allows("fusion") and options.allows("reduction_fusion") and not options.strict
-    reason = "a row is short enough to be read once and kept, or its parts are needed elsewhere"
+    reason = _UNCHAINED
+    if size(formula.reduce_axes) <= LONGEST_KEPT_ROW and size(formula.axes) == needed.tensor.size:
+        reason = "a row is short enough to be read once and kept, or its scores are needed elsewhere"
     return (
         f"{stage.name} waits for {needed.name}: {reason if allowed else 'reduction fusion is switched off'}."
     )
@@ -92,17 +101,23 @@ def notes(outputs: Tensor | Iterable[Tensor], target: Target, options: Options |
 
 
 def _on_tensor_cores(space: Space) -> Iterator[str]:
+    options = space.options
     for rule in space.rules:
-        if not isinstance(rule, RegisterTileRule):
+        if isinstance(rule, RegisterTileRule):
+            member, fits = rule.member, operand_type(rule.member.formula, rule.contraction, options.tf32)
+        elif isinstance(rule, RegisterChainRule):
+            member, fits = rule.chain.host, chain_type(rule.chain, rule.first, rule.second)
+        else:
             continue
-        formula, options = rule.member.formula, space.options
-        narrow = any(load.dtype in ("float16", "bfloat16") for load in formula.loads)
-        if not (narrow or options.tf32):
+        reads = (load for each in rule.group.members for load in each.formula.loads)
+        if not (options.tf32 or any(load.dtype in ("float16", "bfloat16") for load in reads)):
             continue
-        if not operand_type(formula, rule.contraction, options.tf32):
+        if not fits and isinstance(rule, RegisterChainRule):
+            reason = "both products of a chain must have sides that are sure to fit one 16-bit type"
+        elif not fits:
             reason = "its term is no product of two sides that are sure to fit one 16-bit type"
         elif not MMA.is_on(space.target):
             reason = f"Nautilus needs {MMA.needs} for them, which {space.target.name} is not"
         else:
             reason = "they are switched off"
-        yield f"{rule.member.name} runs on the ordinary arithmetic units, not on tensor cores: {reason}."
+        yield f"{member.name} runs on the ordinary arithmetic units, not on tensor cores: {reason}."

@@ -9,7 +9,18 @@ from dataclasses import dataclass
 
 from nautilus.auto.chains import Chain, reads
 from nautilus.auto.maps import element_bytes, streaming_guess
-from nautilus.auto.rule import Choice, Group, Knobs, Rule, arrange, ceil_div, cut, gather, powers_of_two
+from nautilus.auto.rule import (
+    Choice,
+    Group,
+    Knobs,
+    Rule,
+    accumulator_of,
+    arrange,
+    ceil_div,
+    cut,
+    gather,
+    powers_of_two,
+)
 from nautilus.auto.structure import largest_read, size
 from nautilus.errors import ScheduleError
 from nautilus.ir import expr
@@ -28,6 +39,7 @@ class Pass:
 
     root: Stage
     host: Stage
+    scores: Stage | None
     rolled: list[Stage]
     block: Loop
     inner: list[Loop]  # of the root, within a block
@@ -91,15 +103,14 @@ class ChainRule(Rule):
             stages = {name: schedule[part] for name, part in zip(order, parts, strict=True)}
             root = stages[chain.host.name]
             to_root = {axis: axis for axis in root.formula.axes}
-        host = stages[chain.host.name]
-        if host is root:
-            host = schedule[schedule.cache_write(root, "local")]
+        host = accumulator_of(stages[chain.host.name], root)
+        scores = accumulator_of(schedule[chain.scores.name], root) if chain.scores else None
         block, inner = self.make_grid(
             root, {own: root.find(theirs) for own, theirs in to_root.items()}, knobs
         )
         host.compute_at(root, block)
         tile, within = cut(host, host.reduce_axis[0], "tile", inner=knobs["block_j"]).values()
-        arrange(host, [tile, within, *host.axis])
+        arrange(host, [tile, within, *sorted(host.axis, key=lambda loop: loop.axis in chain.columns)])
         rolled = [stages[member.name] for member in chain.rolled]
         for stage in rolled:
             stage.roll(host, tile)
@@ -111,7 +122,7 @@ class ChainRule(Rule):
                 root,
                 block,
             )
-        self.fill(schedule, knobs, Pass(root, host, rolled, block, inner, tile, within))
+        self.fill(schedule, knobs, Pass(root, host, scores, rolled, block, inner, tile, within))
 
     def make_grid(self, root: Stage, loops: dict[Var, Loop], knobs: Knobs) -> tuple[Loop, list[Loop]]:
         inside = [loops[axis] for axis in (*([self.rows] if self.rows else []), *self.chain.columns)]
@@ -141,8 +152,8 @@ class ChainRule(Rule):
 
     def keep_shared_work(self, schedule: Schedule, one: Pass) -> None:
         """The scores, and whatever several of the reductions make of them alike, are computed once a tile."""
-        if self.chain.scores:
-            source = (scores := schedule[self.chain.scores.name]).tensor
+        if scores := one.scores:
+            source = scores.tensor
             scores.set_scope("local")
             scores.compute_at(one.host, one.tile)
         elif read := largest_read(self.chain.rolled[0].formula.term):

@@ -40,13 +40,18 @@ def product_rule(group: Group, chain: Chain, finish: Finisher) -> ChainRule | No
     second = Contraction(
         tuple(x for x in chain.kept if x is not to_host[row]), (to_host[row],), chain.columns, (chain.axis,)
     )
-    dtype = operand_type(formula, first, tf32=False)
-    agrees = not chain.columns or dtype == operand_type(
-        chain.host.formula, second, False, bounded=bool(chain.repairs)
-    )
-    if dtype and agrees and instructions_for(group.target, group.options):
+    if (dtype := chain_type(chain, first, second)) and instructions_for(group.target, group.options):
         return MatrixChainRule(group, chain, first, second, finish, dtype)
     return RegisterChainRule(group, chain, first, second, finish, None)
+
+
+def chain_type(chain: Chain, first: Contraction, second: Contraction) -> str | None:
+    """The 16-bit type in which tensor cores may take both products."""
+    assert chain.scores
+    dtype = operand_type(chain.scores.formula, first, tf32=False)
+    on_chip = not any(x.dtype == "float32" and x.vars & set(chain.columns) for x in chain.host.formula.loads)
+    later = operand_type(chain.host.formula, second, False, bool(chain.repairs), on_chip)
+    return dtype if not chain.columns or dtype == later else None
 
 
 class ProductChainRule(ChainRule):
@@ -90,7 +95,8 @@ class ProductChainRule(ChainRule):
 
     def cache_sides(self, schedule: Schedule, one: Pass) -> tuple[dict[str, list[Stage]], Loop, Loop]:
         """The shared tiles of each side, the scores' loop within a tile and the one to pipeline."""
-        scores, typed = schedule[self.scores.name], {"dtype": self.dtype} if self.dtype else {}
+        assert one.scores
+        scores, typed = one.scores, {"dtype": self.dtype} if self.dtype else {}
         tiles: dict[str, list[Stage]] = {}
         for name, side in self.sides.items():
             reader, others = (
@@ -103,7 +109,7 @@ class ProductChainRule(ChainRule):
                 else []
             )
         outer, within = cut(scores, gather(scores, scores.reduce_axis), "tile", inner=self.block_k).values()
-        arrange(scores, [outer, within, *scores.axis])
+        arrange(scores, [outer, within, *sorted(scores.axis, key=lambda x: x.axis in self.first.columns)])
         hosts = {"rows": (one.root, one.block), "keys": (one.host, one.tile), "values": (one.host, one.tile)}
         if self.is_deep:
             hosts |= dict.fromkeys(("rows", "keys"), (scores, outer))
@@ -201,7 +207,8 @@ class MatrixChainRule(ProductChainRule):
 
     def fill(self, schedule: Schedule, knobs: Knobs, one: Pass) -> None:
         self.keep_shared_work(schedule, one)
-        scores, warps = schedule[self.scores.name], [knobs["block_m"] // knobs["warp_rows"], 1]
+        assert one.scores
+        scores, warps = one.scores, [knobs["block_m"] // knobs["warp_rows"], 1]
         if self.chain.columns:
             axes = [loop for loop in one.host.tree.roots if loop.axis not in self.chain.columns]
             (weights,) = schedule.cache_operands(one.host, axes, "local", dtype=self.dtype)
@@ -281,7 +288,8 @@ class RegisterChainRule(ProductChainRule):
 
     def fill(self, schedule: Schedule, knobs: Knobs, one: Pass) -> None:
         self.keep_shared_work(schedule, one)
-        scores, weights = schedule[self.scores.name], []
+        assert one.scores
+        scores, weights = one.scores, []
         if self.chain.columns:
             axes = [loop for loop in one.host.tree.roots if loop.axis not in self.chain.columns]
             weights = [schedule[tile] for tile in schedule.cache_operands(one.host, axes, "shared")]

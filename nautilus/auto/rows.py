@@ -109,7 +109,9 @@ class RowRule(Rule):
         part = cut(stage, gather(stage, stage.reduce_axis), "part", rest=span)["part"]
         partial = schedule[schedule.rfactor(stage, part, factor_axis=0 if self.across else -1)]
         alone = Member(partial.name, partial.formula, {axis: axis for axis in partial.formula.axes})
-        RowRule(replace(self.group, root=alone, inside=())).spread(schedule, {**knobs, "parts": 1}, [])
+        RowRule(replace(self.group, root=alone, inside=(), companions=())).spread(
+            schedule, {**knobs, "parts": 1}, []
+        )
         finish_parts(schedule, self.group)
 
     def spread(self, schedule: Schedule, knobs: Knobs, inside: list[Stage]) -> None:

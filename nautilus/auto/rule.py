@@ -41,10 +41,11 @@ class Group:
     names: Mapping[object, str]  # of tensors
     target: Target
     options: Options
+    companions: tuple[Member, ...] = ()  # other outputs that the launch stores
 
     @property
     def members(self) -> tuple[Member, ...]:
-        return (*self.inside, self.root)
+        return (*self.inside, *self.companions, self.root)
 
     @property
     def reductions(self) -> list[Member]:
@@ -138,6 +139,16 @@ def powers_of_two(least: int, most: int, covering: int | None = None) -> tuple[i
 
 def ceil_div(whole: int, part: int) -> int:
     return -(-whole // part)
+
+
+def accumulator_of(stage: Stage, root: Stage) -> Stage:
+    """The stage that keeps a reduction in registers. Only then is it stored, or rounded as declared."""
+    if stage is not root and stage.tensor.dtype == stage.formula.term.dtype:
+        return stage
+    local = stage.schedule[stage.schedule.cache_write(stage, "local")]
+    if stage is not root:
+        stage.compute_inline()
+    return local
 
 
 def gather(stage: Stage, loops: Sequence[LoopRef], name: str = "") -> Loop:

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 
 from nautilus.analysis import estimate
-from nautilus.auto.fusion import rules_for, simplify
+from nautilus.auto.companions import store_companions
+from nautilus.auto.fusion import divide
 from nautilus.auto.options import Options
 from nautilus.auto.rule import Choice, Knobs, Rule
 from nautilus.errors import ArgumentError, LimitError, ScheduleError
@@ -30,10 +31,8 @@ class Space:
     ) -> None:
         self.target = target if isinstance(target, Target) else by_name(target)
         self.options = options or Options()
-        start = Schedule(outputs)
-        simplify(start, self.options)
+        start, self.rules = divide(outputs, self.target, self.options)
         self.outputs, self._first_steps = start.outputs, start.trace
-        self.rules = list(rules_for(start, self.target, self.options))[::-1]
         self.knobs = {
             self._name(rule, name): choices
             for rule in self.rules
@@ -60,6 +59,7 @@ class Space:
         schedule = self.begin()
         for rule in self.rules:
             rule.apply(schedule, self._own(rule, point))
+            store_companions(schedule, rule.group)
         return schedule
 
     def accepts(self, point: Knobs) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
-from nautilus.ir.index import Var
+from nautilus.ir.index import Quotient, Remainder, Var
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
@@ -50,6 +50,18 @@ class Contraction:
     @property
     def shape(self) -> tuple[int, int, int]:
         return size(self.rows), size(self.columns), size(self.depth)
+
+
+def hidden_groups(formula: Formula) -> tuple[Var, int] | None:
+    """An axis and a factor whose digits would make a contraction, as in a grouped convolution's `f // 32`."""
+    if not formula.combiner or Contraction.of(formula):
+        return None
+    for atom in (atom for load in formula.loads for at in load.indices for atom in at.atoms()):
+        if isinstance(atom, Quotient | Remainder) and (axis := atom.operand.atom) in formula.axes:
+            assert isinstance(axis, Var)
+            if axis.extent % atom.divisor == 0 and Contraction.of(formula.in_digits(axis, atom.divisor)):
+                return axis, atom.divisor
+    return None
 
 
 def largest_read(*roots: Expr) -> Load | None:

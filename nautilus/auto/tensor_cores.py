@@ -30,11 +30,14 @@ def instructions_for(target: Target, options: Options) -> tuple[str, ...]:
     )
 
 
-def operand_type(formula: Formula, contraction: Contraction, tf32: bool, bounded: bool = False) -> str | None:
+def operand_type(
+    formula: Formula, contraction: Contraction, tf32: bool, bounded: bool = False, on_chip: bool = False
+) -> str | None:
     """The type in which tensor cores may take the two operands, or None.
 
     One must be a 16-bit float as it is. The other is rounded to that type if it is sure to fit: bfloat16 has
-    the range of float32, and `bounded` promises small values.
+    the range of float32, and `bounded` promises small values. A float32 tensor is left as it is, unless it
+    is computed `on_chip`.
     """
     # A factor that uses neither side's axes goes with the rows, which are cached first.
     rest, with_rows = Product.of(formula.term).split(contraction.columns)
@@ -50,7 +53,8 @@ def operand_type(formula: Formula, contraction: Contraction, tf32: bool, bounded
     first, second = with_rows.value(), rest.value()
     for stored, other in (first, second), (second, first):
         if (dtype := narrowed(stored).dtype) in _HALVES:
-            wide = isinstance(other, Load) or narrowed(other).dtype in set(_HALVES) - {dtype}
+            is_stored = isinstance(other, Load) and not on_chip
+            wide = is_stored or narrowed(other).dtype in set(_HALVES) - {dtype}
             if is_exact(expr.cast(other, dtype)) or (not wide and (dtype == "bfloat16" or bounded)):
                 return dtype
     return "float32" if tf32 else None

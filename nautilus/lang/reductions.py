@@ -8,9 +8,23 @@ from dataclasses import dataclass, replace
 
 from nautilus.errors import DefinitionError
 from nautilus.ir import dtypes
-from nautilus.ir.expr import COMBINERS, TRUE, Op, Reduce, all_of, constant_value
+from nautilus.ir.expr import (
+    COMBINERS,
+    TRUE,
+    Op,
+    Reduce,
+    all_of,
+    as_index,
+    at_most,
+    constant_value,
+    less,
+    loads,
+    substitute,
+    walk,
+)
 from nautilus.ir.index import INT32_MAX, Index, Var, index
 from nautilus.ir.node import Expr
+from nautilus.ir.tensor import Tensor, in_order
 from nautilus.lang import limits
 from nautilus.lang.bounds import depends_on_data
 from nautilus.lang.build import Operand, apply, common_type, convert, typed
@@ -86,6 +100,30 @@ def _prefers_own_index(start: Expr, length: int, whole: int) -> bool:
     return whole <= length * (16 if length > 64 else 2)
 
 
+def _row_of_scores(window: Loop, term: Expr) -> Var | None:
+    """An axis for the user's own index, if a sliding window reads sums that exist for each pair of indices.
+
+    Shifted, the window would have them all stored. Masked, it has them computed just where they are seen.
+    """
+    if not (isinstance(window.start, Index) and window.start.vars and window.step == 1):
+        return None
+    for read in loads(term):
+        if (
+            isinstance(read.source, Tensor)
+            and window.value in read.indices
+            and _rests_on_reduction(read.source)
+        ):
+            others = [at for at in read.indices if at is not window.value]
+            if all(index(var) in others for var in window.start.vars):
+                return Var(window.var.name, read.source.shape[read.indices.index(window.value)])
+    return None
+
+
+def _rests_on_reduction(tensor: Tensor) -> bool:
+    alike = (each for each in in_order([tensor]) if each.shape == tensor.shape)
+    return any(isinstance(node, Reduce) for each in alike if each.body for node in walk(each.body))
+
+
 def _whole(bound: Operand) -> Expr:
     value = typed(int(bound) if isinstance(bound, float) and bound.is_integer() else bound)
     if value.dtype in dtypes.FLOATS:
@@ -109,11 +147,16 @@ def _greatest_gap(low: Expr, high: Expr) -> int:
 
 
 def reduction(kind: str, term: Operand, loops: Sequence[Loop], condition: Operand = True) -> Expr:
-    axes = tuple(loop.var for loop in loops)
-    limits.check_shape("A reduction", [axis.extent for axis in axes])
+    limits.check_shape("A reduction", [loop.var.extent for loop in loops])
     mask = all_of([*(loop.condition for loop in loops), convert(condition, "bool")])
     kept = common_type(term)
     value = convert(term, dtypes.arithmetic_type(kept))
+    if len(loops) == 1 and (whole := _row_of_scores(loops[0], value)):
+        (window,), loops = loops, [Loop(whole)]
+        place = whole - as_index(window.start)
+        inside = [at_most(0, place), less(place, window.var.extent), substitute(mask, {window.var: place})]
+        value, mask = substitute(value, {window.var: place}), all_of(inside)
+    axes = tuple(loop.var for loop in loops)
     result = limits.checked(Reduce(kind, value, axes, mask))
     if kind not in COMBINERS:
         if len(loops) != 1:

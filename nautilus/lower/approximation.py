@@ -2,21 +2,37 @@
 
 import math
 
-from nautilus.ir import expr
-from nautilus.ir.expr import Op, op
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import Load, Op, op
 from nautilus.ir.node import Expr
+from nautilus.schedule.placement import Placement
 
 FREEDOM = "exp, exp2, tanh and division use the hardware's approximations"
 _LOG2_E = math.log2(math.e)
+_HUGE = 1e6
 
 
-def approximate(value: Expr) -> Expr:
-    return expr.rewrite(value, lambda node: _rule(node) if node.dtype == "float32" else None)
+def approximate(value: Expr, moderate: bool) -> Expr:
+    """Unless values are `moderate`, a shift is taken off before they are scaled, to cancel exactly."""
+    return expr.rewrite(value, lambda node: _rule(node, moderate) if node.dtype == "float32" else None)
 
 
-def _rule(node: Expr) -> Expr | None:
+def has_moderate_values(launch: Placement) -> bool:
+    """False if a mask might fill in a huge finite number, from a constant or from a tensor that is added."""
+    on_chip = {placed.stage.tensor for placed in launch.stages}
+    for placed in launch.stages:
+        for node in expr.walk(placed.formula.term):
+            if node.dtype in dtypes.FLOATS and _HUGE <= abs(expr.constant_value(node) or 0) < math.inf:
+                return False
+            is_read = isinstance(node, Load) and node.dtype in dtypes.FLOATS and node.source not in on_chip
+            if is_read and placed.stage.scope != "shared":  # shared tiles are the operands of products
+                return False
+    return True
+
+
+def _rule(node: Expr, moderate: bool) -> Expr | None:
     match node:
-        case Op("exp", (Op("sub", (x, shift)),)) if shift.vars < x.vars:  # one FMA, as the shift is shared
+        case Op("exp", (Op("sub", (x, shift)),)) if moderate and shift.vars < x.vars:  # one FMA an element
             return op("fast_exp2", op("sub", _scaled(x, _LOG2_E), _scaled(shift, _LOG2_E)))
         case Op("exp", (x,)):
             return op("fast_exp2", _scaled(x, _LOG2_E))

@@ -14,7 +14,7 @@ from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.ir.tile import Allocate, AllReduce, Assign, Body, Pipeline, Serial, Tile, TileKernel
 from nautilus.lower import layouts, masks
-from nautilus.lower.approximation import approximate
+from nautilus.lower.approximation import approximate, has_moderate_values
 from nautilus.lower.layouts import Traffic
 from nautilus.lower.running import Running, fill
 from nautilus.lower.tensorize import Tensorized
@@ -38,6 +38,7 @@ class _Builder:
     def __init__(self, launch: Placement, stored: Mapping[Tensor, Tensor], gpu: Target) -> None:
         self.launch, self.stored, self.gpu = launch, stored, gpu
         self.approximates = any(placed.stage.approximates for placed in launch.stages)
+        self.moderate = self.approximates and has_moderate_values(launch)
         self.block = _block_shape(launch)
         threads = math.prod(self.block)
         name = (
@@ -191,7 +192,7 @@ class _Builder:
         )
 
     def finished(self, value: Expr) -> Expr:
-        return approximate(value) if self.approximates else value
+        return approximate(value, self.moderate) if self.approximates else value
 
     def assign(
         self,

@@ -15,6 +15,8 @@ from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
 
+_EXACT_UP_TO = {"float16": 2048, "bfloat16": 256}  # integers
+
 
 @dataclass(frozen=True)
 class Product:
@@ -159,8 +161,30 @@ def is_exact(value: Expr) -> bool:
         case Op("cast", (inner,)):
             while isinstance(inner, Op) and inner.name == "cast" and inner.dtype in ("float32", "int32"):
                 inner = inner.operands[0]
-            return inner.dtype in (value.dtype, "int8", "uint8", "bool")
+            return inner.dtype == value.dtype or _magnitude(inner) <= _EXACT_UP_TO.get(value.dtype, 256)
     return True
+
+
+def _magnitude(value: Expr) -> float:
+    """A bound on the absolute value of a small integer, such as a quantized weight less its zero point."""
+    if value.dtype in dtypes.FLOATS:
+        return math.inf
+    if (constant := expr.constant_value(value)) is not None:
+        return abs(constant)
+    match value:
+        case Op("bitand", operands) if masks := [
+            x for x in map(expr.constant_value, operands) if x and x > 0
+        ]:
+            return min(masks)
+        case Op("sub", (Op("cast", (byte,)), zero)) if (
+            byte.dtype == "uint8" and 0 <= (expr.constant_value(zero) or -1) < 256
+        ):
+            return 255
+        case Op("add" | "sub", operands):
+            return sum(map(_magnitude, operands))
+        case Op("cast" | "shr", (inner, *_)) if value.dtype == "int32":
+            return _magnitude(inner)
+    return {"bool": 1, "int8": 128, "uint8": 255}.get(value.dtype, math.inf)
 
 
 def narrowed(value: Expr) -> Expr:

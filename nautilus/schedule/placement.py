@@ -166,12 +166,15 @@ def _attach(
     enclosing, names = host.around(loop), [axis.name for axis in stage.axis]
     accesses = [indices for _, indices in reads]
     if stage.stored_along is not None:
-        accesses = [tuple(host.values[axis.axis] for axis in stage.stored_along if axis.axis)]
+        along = (host.values[own.axis] for own in stage.stored_along if own.axis and own.axis.extent != 1)
+        accesses = [tuple(index(0) if extent == 1 else next(along) for extent in stage.tensor.shape)]
         if host.region or not all(any(var in at.vars for at in accesses[0]) for var in enclosing if var.hi):
             cause = (
                 f"{stage.name} would be stored more than once, or {host_stage.name} has no launch of its own."
             )
             raise refusal(stage, cause, "Name a loop outside which only its own axes are cut.")
+        if beside := _beside(stage, host, accesses[0], enclosing):
+            return launch, beside
     layouts = [reader.layout for reader, _ in reads]
     places = None
     if (
@@ -183,6 +186,20 @@ def _attach(
     return launch, Placed(
         stage, cover(accesses, host.enclosing if stage.rolls else enclosing, names, places), enclosing
     )
+
+
+def _beside(
+    stage: Stage, host: Placed, coordinates: Coordinates, enclosing: tuple[Var, ...]
+) -> Placed | None:
+    """Where the host's loops say which thread stores what, the same threads store this stage."""
+    used = frozenset(enclosing).union(*(at.vars for at in coordinates))
+    axes = tuple(axis for axis in host.axes if axis in used)
+    if not (host.layout and stage.loops_are_untouched and used <= {*enclosing, *axes}):
+        return None
+    dimensions = tuple(next(n for n, at in enumerate(coordinates) if axis in at.vars) for axis in axes)
+    placed = Placed(stage, Region(axes, dimensions, coordinates, {}, host.layout.only(axes)), enclosing)
+    placed.in_tile = [bound for bound in host.in_tile if bound.vars <= used]
+    return placed
 
 
 class _Placer:

@@ -9,6 +9,7 @@ from nautilus.algebra import Derivation, derive_repair
 from nautilus.errors import ScheduleError
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load, Op, all_of, op
+from nautilus.ir.index import Index
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
@@ -44,9 +45,7 @@ def find_repair(name: str, formula: Formula, running: Tensor, source: Formula) -
         raise obstacle(
             "it is the extreme of other values than the sum's, so a term might overflow on the way"
         )
-    taken = has_terms(
-        replace(formula, where=all_of([formula.where, *_zero_unless(formula.term, exactly=True)]))
-    )
+    taken = has_terms(replace(formula, where=all_of([formula.where, *_zero_unless(formula.term, read)])))
     if taken is None:
         raise obstacle("data, not indices, decide whether it has any terms")
     return Repair(read, derivation, taken)
@@ -67,20 +66,33 @@ def needed_conditions(formula: Formula) -> list[Expr]:
     """Conditions without which a term leaves the reduction as it is, so that it may be skipped."""
     extreme = {"max": -math.inf, "min": math.inf}.get(formula.combiner or "")
     found = _zero_unless(formula.term) if formula.combiner == "add" else []
-    return [*expr.conjuncts(formula.where), *(_fixed_unless(formula.term, extreme) if extreme else found)]
+    found = [*expr.conjuncts(formula.where), *(_fixed_unless(formula.term, extreme) if extreme else found)]
+    return [part for condition in found for part in _as_inequalities(condition)]
 
 
-def _zero_unless(node: Expr, exactly: bool = False) -> list[Expr]:
-    """`exactly` leaves out the zeros that come from exp(-inf - r), which r = -inf would spoil."""
+def _as_inequalities(condition: Expr) -> list[Expr]:
+    match condition:
+        case Op("lt" | "le" as order, (Op("abs", (Index() as gap,)), Index() as bound)):
+            return [op(order, gap, bound), op(order, -gap, bound)]
+    return [condition]
+
+
+def _zero_unless(node: Expr, despite: Load | None = None) -> list[Expr]:
+    """With `despite`, only the zeros that hold even if that read is -inf.
+
+    Those from exp(-inf - r) do not. Nor need a factor of 0 from data, as in dropout, since 0 × NaN is NaN.
+    """
     match node:
         case Op("mul", operands) | Op("cast" | "neg", operands):
-            return [condition for operand in operands for condition in _zero_unless(operand, exactly)]
+            return [condition for operand in operands for condition in _zero_unless(operand, despite)]
         case Op("div", (numerator, _)):
-            return _zero_unless(numerator, exactly)
-        case Op("exp" | "exp2", (power,)) if not exactly:
+            return _zero_unless(numerator, despite)
+        case Op("exp" | "exp2", (power,)) if not despite:
             return _fixed_unless(power, -math.inf)
     conditions, rest = _masked(node, 0)
-    return conditions + _zero_unless(rest, exactly) if conditions else []
+    if despite and despite not in expr.loads(rest):
+        conditions = [condition for condition in conditions if not expr.loads(condition)]
+    return conditions + _zero_unless(rest, despite) if conditions else []
 
 
 def _fixed_unless(node: Expr, infinity: float) -> list[Expr]:

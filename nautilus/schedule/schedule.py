@@ -104,6 +104,7 @@ class Schedule:
     pad = caches.pad
     rfactor = reductions.rfactor
     factor_out = reductions.factor_out
+    regroup = reductions.regroup
     recompute = reductions.recompute
     rfactor_dependent = reductions.rfactor_dependent
 

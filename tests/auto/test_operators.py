@@ -7,6 +7,7 @@ import pytest
 
 import nautilus as nt
 from nautilus import emulate
+from nautilus.auto import Space
 from nautilus.ir import dtypes
 from nautilus.lower import lower
 from tests.fuzz.expressions import resized
@@ -32,6 +33,38 @@ def test_the_default_has_sensible_launches(name):
     assert len(module.launches) <= most_launches
     assert module.workspace_bytes <= 2 * sum(tensor.nbytes for tensor in program.args)
     assert max(launch.threads for launch in module.launches) >= H100.warp_size
+
+
+def test_groups_that_a_quotient_hides_reach_the_tensor_cores():
+    program = nt.parse(OPERATORS["block_diagonal_product"][1])
+    assert '.tensorize("c_inner", "wgmma"' in nt.default_schedule(program.outputs, H100).to_python()
+
+
+@pytest.mark.parametrize(
+    ("weight", "fits"),
+    [
+        ("(W[j, k] - 128)", True),
+        ("((W[j, k // 2] >> k % 2 * 4 & 15) - 8)", True),
+        ("(W[j, k] * 300)", False),
+    ],
+)
+def test_small_integers_reach_the_tensor_cores_as_float16(weight, fits):
+    program = nt.parse(f"A: float16[64, 64]\nW: uint8[64, 64]\nY[i, j] += A[i, k] * {weight}")
+    schedule = nt.default_schedule(program.outputs, H100)
+    assert (".tensorize(" in schedule.to_python()) == fits
+    assert_right(program, schedule)
+
+
+def test_an_unaligned_operand_with_an_axis_of_one_is_not_given_to_the_copy_engine():
+    program = nt.parse("A: bfloat16[13, 7]\nB: bfloat16[7, 1, 13]\nY[i, j, m] += A[k, i] * B[j, m, k]")
+    space = Space(program.outputs, H100)
+    for point in space.sample(12):
+        assert_right(program, space.schedule(point))
+
+
+def test_sums_of_rows_and_of_columns_are_not_forced_into_one_launch():
+    program = nt.parse("X: float32[4096, 4096]\nrows[i] += X[i, j]\ncolumns[j] += X[i, j]")
+    assert len(default_module(program, disable=("split",)).launches) == 2
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,16 @@ OTHERS = {
     "log-sum-exp": LONG_ROWS + "y[i] = top[i] + log(sum(exp(X[i, j] - top[i]) for j in range(N)))",
     "long softmax": LONG_ROWS + "E[i, j] = exp(X[i, j] - top[i])\nz[i] += E[i, j]\nY[i, j] = E[i, j] / z[i]",
     "soft minimum": LONG_ROWS.replace("max", "min") + "y[i] += exp(top[i] - X[i, j]) * X[i, j]",
+    "16-bit log-sum-exp": LONG_ROWS.replace("float32", "bfloat16")
+    + "y[i] = top[i] + log(sum(exp(X[i, j] - top[i]) for j in range(N)))",
+    "rounded maximum": LONG_ROWS.replace("top[i] =", "top: bfloat16[M]\ntop[i] =").replace(
+        "X[i, j]", "40 * X[i, j]"
+    )
+    + "y[i] = top[i] + log(sum(exp(40 * X[i, j] - top[i]) for j in range(N)))",
+    "mean cross-entropy": LOGITS.format("bfloat16", 64).replace(
+        "loss[b] = top[b] + log(total[b]) - logits[b, label[b]]",
+        "loss[()] = sum(top[b] + log(total[b]) - logits[b, label[b]] for b in range(70)) / 70",
+    ),
     "cross-entropy": LOGITS.format("bfloat16", 64),
     "deep cross-entropy": LOGITS.format("bfloat16", 320),
     "float32 cross-entropy": LOGITS.format("float32", 300),
@@ -163,6 +173,56 @@ def test_other_chains(name):
         assert ".roll(" in schedule.to_python()
         assert lower(schedule, program.args, H100).module.workspace_bytes < 70 * 200 * 4
         assert_right(program, schedule)
+
+
+def test_cross_entropy_of_few_rows_splits_its_classes():
+    program = nt.parse(LOGITS.format("bfloat16", 128).replace("200", "2100"))
+    space = auto.Space(program.outputs, H100)
+    point = next(point for point in space.starts() if point["loss.parts"] > 1)
+    assert_right(program, space.schedule(point))
+
+
+OPERANDS = "T = 200\nQ: bfloat16[T, 32]\nK: bfloat16[T, 32]\nV: bfloat16[T, 32]\n"
+DOT = "sum(Q[i, d] * K[j, d] for d in range(32))"
+SOFTMAX = """
+top[i] = max(S[i, j] for j in {0})
+total[i] = sum(exp(S[i, j] - top[i]) for j in {0})
+O[i, d] = sum(exp(S[i, j] - top[i]) / total[i] * {1} * V[j, d] for j in {0})
+"""
+WHOLE_ROWS = SOFTMAX.format("range(T)", 1).replace(" * 1 * ", " * ")
+AS_PEOPLE_WRITE_IT = {
+    "declared scores": f"S: bfloat16[T, T]\nS[i, j] = {DOT} / 32{WHOLE_ROWS}",
+    "narrow window as a range": f"S[i, j] = {DOT}" + SOFTMAX.format("range(max(0, i - 15), i + 1)", 2),
+    "window by abs": f"S[i, j] = {DOT} if abs(i - j) <= 20 else -inf{WHOLE_ROWS}",
+    "left padding by the lowest float": f"S[i, j] = {DOT} / 8 if j >= 130 else -3.4e38{WHOLE_ROWS}",
+    "dropout": f"keep: bool[T, T]\nS[i, j] = {DOT}"
+    + SOFTMAX.format("range(T)", "(1.25 if keep[i, j] else 0)"),
+    "two bare products": f"S[i, j] = {DOT}\nO[i, d] += S[i, j] * V[j, d]",
+    "two products, transposed": f"S[j, i] = {DOT}\nO[d, i] += V[j, d] * S[j, i]",
+}
+
+
+@pytest.mark.parametrize("name", AS_PEOPLE_WRITE_IT)
+def test_a_chain_is_one_launch_on_tensor_cores(name):
+    program = nt.parse(OPERANDS + AS_PEOPLE_WRITE_IT[name])
+    schedule = nt.default_schedule(program.outputs, H100)
+    assert len(lower(schedule, program.args, H100).module.launches) == 1
+    assert schedule.to_python().count(".tensorize(") == 2
+    assert_right(program, schedule)
+
+
+def test_an_added_mask_of_the_lowest_float_hides_whole_tiles():
+    program = nt.parse(f"{OPERANDS}mask: float32[T]\nS[i, j] = {DOT} / 8 + mask[j]{WHOLE_ROWS}")
+    inputs = emulate.sample_inputs(program)
+    inputs[-1][:] = np.where(np.arange(200) < 130, np.finfo("float32").min, 0)
+    (found,) = run(program, with_knobs(program, block_j=64), inputs)
+    np.testing.assert_allclose(found, emulate.evaluate(program, inputs)[0], rtol=0.012)
+
+
+def test_a_chain_that_misses_the_tensor_cores_says_so():
+    program = nt.parse(OPERANDS.replace("bfloat16", "float16") + AS_PEOPLE_WRITE_IT["two bare products"])
+    (note,) = auto.notes(program.outputs, H100)
+    assert "both products of a chain" in note
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

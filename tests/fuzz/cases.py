@@ -19,6 +19,7 @@ MODES = {
         ("sampled", "mutated", "improvised"),
         1,
     ),
+    "several_outputs": ((expressions.exposed,), ("sampled",) * 3 + ("mutated",), 5),
     "tensor_cores": ((expressions.for_tensor_cores,), ("sampled",) * 5 + ("mutated",), 50),
     "attention": ((expressions.attention,), ("sampled",) * 5 + ("default",), 100),
 }
@@ -41,7 +42,7 @@ def draw_case(mode, seed, targets, work):
     families, ways, scale = MODES[mode]
     way = draws.choice(ways)
     text = draws.choice(families)(draws, _MOST_IMPROVISED_WORK if way == "improvised" else work * scale)
-    if mode == "general":
+    if mode in ("general", "several_outputs"):
         return schedule_for(text, draws.choice(targets), way, any_options(draws), draws)
     disable = ["wgmma"] * (seed % 2) + [name for name in ("tma", "padding") if draws.random() < 0.1]
     return schedule_for(

@@ -41,6 +41,23 @@ def familiar(draws, work, extents=(0, *AWKWARD, *AWKWARD)):
     return resized(draws.choice(texts), draws, work, extents)
 
 
+def exposed(draws, work):
+    """An operator whose intermediate tensors are wanted too, or are declared narrower."""
+    text = draws.choice([familiar, familiar, for_tensor_cores, attention, arbitrary])(draws, work)
+    if "\nY[" in text and "outputs" not in text and draws.random() < 0.5:
+        axes = text.rpartition("\nY[")[2].partition("]")[0]
+        text += f"\ndoubled[{axes}] = 2 * Y[{axes}]\n"
+    program = lang.parse(text)
+    computed = [tensor for tensor in program.tensors if tensor.body is not None]
+    share = draws.choice([0, 0.3, 0.6, 0.6])
+    wanted = [x.name for x in computed if x in program.outputs or draws.random() < share]
+    for tensor in computed if "bfloat16" in text else ():
+        if draws.random() < 0.2:
+            text = text.replace(f"\n{tensor.name}: float32[", f"\n{tensor.name}: bfloat16[")
+    lines = [line for line in text.splitlines() if not line.startswith("outputs")]
+    return "\n".join([*lines, f"outputs = {', '.join(wanted)}"])
+
+
 def contraction(draws, work):
     """Any reduction of a random term over operands that use the rows, the columns, both, or neither."""
     reads = [

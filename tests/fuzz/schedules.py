@@ -213,6 +213,8 @@ class _Mover:
     def simple(self):
         if self.draws.random() < 0.2:
             self.call(self.schedule, "factor_out", self.stage)
+        elif self.draws.random() < 0.2:
+            self.call(self.schedule, "regroup", self.stage, self.pick(self.stage.axis), self.factor())
         else:
             steps = [("compute_inline",)] * 4 + [
                 ("compute_root",),

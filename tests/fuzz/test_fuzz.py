@@ -75,6 +75,7 @@ def test_any_expression(way, features, drawn):
     ("mode", "examples", "targets", "features"),
     [
         ("general", 40, TARGETS, {"cache_operands", "64-lane warps", "several launches"}),
+        ("several_outputs", 24, TARGETS, {"store_with"}),
         ("tensor_cores", 24, WITH_TENSOR_CORES, {"mma", "pipeline", "swizzle"}),
         ("attention", 8, WITH_TENSOR_CORES, {"roll"}),
     ],

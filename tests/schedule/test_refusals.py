@@ -89,6 +89,7 @@ AT_ONCE = [
     ("s.rfactor_dependent(P, 4)", "No sum reads P .* Use rfactor"),
     ("s.pad(A, [4], [P])", "one multiple for each axis"),
     ("s.pad(A, [4, 4], [P], order=[0, 0])", "each axis .* once"),
+    ("s.regroup(C, k, 2)", "an axis that C keeps"),
     ("s.recompute(T, C)", "T is not a reduction"),
     ("s.factor_out(P)", "no common factor"),
     ("s[T].roll(C, i)", "must each reduce over one axis.* Use compute_at"),

@@ -103,13 +103,19 @@ def cache_common(schedule: Schedule, tensor: StageRef, scope: str, readers: Sequ
 
 
 @primitive
-def cache_write(schedule: Schedule, tensor: StageRef, scope: str) -> Tensor:
-    """A stage in "local" or "shared" memory that takes over the computing. `tensor` copies from it."""
+def cache_write(schedule: Schedule, tensor: StageRef, scope: str, readers: Sequence[StageRef] = ()) -> Tensor:
+    """A stage in "local" or "shared" memory that takes over the computing. `tensor` copies from it.
+
+    `readers` use it too, in place of `tensor`.
+    """
     stage, scope = schedule[tensor], one_of(scope, SCOPES, "scope")
     require_unscheduled_reduction(schedule, stage, "cache_write")
     dtype = None if stage.formula.combiner else stage.tensor.dtype  # a sum is rounded only as it is stored
-    cache = schedule.add_stage(f"{stage.name}_{scope}", stage.formula, stage, dtype)
+    stages, reads = reads_of(schedule, stage.tensor, readers) if readers else ({}, [])
+    role = "value" if scope == "global" else scope
+    cache = schedule.add_stage(f"{stage.name}_{role}", stage.formula, stage, dtype)
     cache.declared_scope = scope
+    redirect(stages, {read: expr.cast(Load(cache.tensor, read.indices), read.dtype) for read in reads})
     stage.formula = Formula(stage.formula.axes, Load(cache.tensor, tuple(map(index, stage.formula.axes))))
     stage.tree.drop_reduction()
     return cache.tensor

@@ -62,7 +62,8 @@ def store_with(stage: Stage, parent: Stage | Tensor | str, scope: LoopRef, axes:
         tuple(map(host.find, axes if isinstance(axes, list | tuple) else [axes])),
     )
     shape = tuple(own.axis.extent for own in along if own.axis and not own.reduces)
-    if shape != stage.tensor.shape or len(set(along)) != len(shape) or stage.formula.combiner:
+    alike = [extent for extent in shape if extent != 1] == [x for x in stage.tensor.shape if x != 1]
+    if not alike or len(set(along)) != len(along) or len(shape) != len(along) or stage.formula.combiner:
         cause = f"{stage.name} must be elementwise, and have the shape of these axes of {host.name}."
         raise ScheduleError(cause, 'For a reduction, apply it to cache_read(..., "global", ...).')
     _require_outside(stage, host)

@@ -90,6 +90,26 @@ def factor_out(schedule: Schedule, tensor: StageRef) -> Tensor:
 
 
 @primitive
+def regroup(schedule: Schedule, tensor: StageRef, axis: LoopRef, factor: int) -> Tensor:
+    """A stage that takes over a reduction, with `axis` as two: its group of `factor`, and the place in that.
+
+    An operand that is read at `axis // factor` then depends on the group alone, and can be tiled.
+    """
+    stage, factor = schedule[tensor], whole_number(factor, "factor")
+    formula, cut = reduction_of(schedule, stage), stage.find(axis).axis
+    if cut is None or cut not in formula.axes or cut.extent % factor:
+        raise ScheduleError(f"regroup takes an axis that {stage.name} keeps, and a factor that divides it.")
+    require_unscheduled_reduction(schedule, stage, "regroup")
+    grouped = schedule.add_stage(
+        f"{stage.name}_grouped", formula.in_digits(cut, factor), stage, stage.tensor.dtype
+    )
+    digits = ((own // factor, own % factor) if own is cut else (index(own),) for own in formula.axes)
+    stage.formula = Formula(formula.axes, Load(grouped.tensor, tuple(at for own in digits for at in own)))
+    stage.tree.drop_reduction()
+    return grouped.tensor
+
+
+@primitive
 def recompute(schedule: Schedule, tensor: StageRef, reader: StageRef) -> Tensor:
     """Gives `reader` a stage of its own for just the elements that it reads of a reduction.
 

@@ -1,0 +1,82 @@
+"""Lets one launch store several outputs, such as a normalisation and its mean, or an optimizer's state."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from nautilus.auto.rule import Group, Member
+from nautilus.auto.structure import axis_map
+from nautilus.ir.index import Var
+from nautilus.schedule import Schedule, Stage
+from nautilus.schedule.formula import Formula
+
+Footprint = set[tuple[object, tuple[Var | None, ...]]]
+
+
+def detach_outputs(schedule: Schedule) -> list[str]:
+    """Makes outputs that are read, or reduce, into mere copies. Their values, named here, can then fuse."""
+    values = []
+    for stage in [stage for stage in schedule.stages if stage.tensor in schedule.outputs]:
+        if (readers := schedule.readers(stage.tensor)) or stage.formula.combiner:
+            also = {"readers": readers} if readers else {}
+            values.append(schedule[schedule.cache_write(stage, "global", **also)].name)
+    return values
+
+
+def is_loose(stage: Stage, formula: Formula) -> bool:
+    """An elementwise output that nothing waits for."""
+    schedule = stage.schedule
+    is_last = stage.tensor in schedule.outputs and not schedule.readers(stage.tensor)
+    return is_last and not formula.combiner and stage.tensor.size > 1
+
+
+def find_companions(
+    root: Stage, others: Iterable[Stage], formulas: Mapping[Stage, Formula]
+) -> Iterator[Member]:
+    """Those that read something as the root does, with their formulas in its axes."""
+    theirs = _moving(formulas[root])
+    shared = _footprint(root, {axis: axis for axis in theirs}, formulas)
+    for stage in others:
+        own = _moving(formula := formulas[stage])
+        for axes in itertools.combinations(theirs, len(own)):
+            to_root = dict(zip(own, axes, strict=True))
+            if all(axis.extent == other.extent for axis, other in to_root.items()) and any(
+                set(at) >= set(axes) for _, at in shared & _footprint(stage, to_root, formulas)
+            ):
+                yield Member(stage.name, replace(formula.at(to_root), axes=axes), to_root)
+                break
+
+
+def store_companions(schedule: Schedule, group: Group) -> None:
+    """After the group's rule: where its reductions are computed, or else at its last bound loop."""
+    root = schedule[group.root.name]
+    for member in group.companions:
+        hosting = [guest.host[1] for guest in root.guests() if guest.host and guest.formula.combiner]
+        *_, loop = hosting or [loop for loop in root.tree.leaves if loop.unit]
+        schedule[member.name].store_with(root, loop, list(member.formula.axes))
+
+
+def _moving(formula: Formula) -> tuple[Var, ...]:
+    return tuple(axis for axis in formula.axes if axis.extent > 1)
+
+
+def _footprint(stage: Stage, to_root: Mapping[Var, Var], formulas: Mapping[Stage, Formula]) -> Footprint:
+    """Each tensor that the stage rests on, with the root's axes that subscript it."""
+    found: Footprint = set()
+    waiting = [(stage, to_root)]
+    while waiting:
+        reader, theirs = waiting.pop()
+        for load in formulas[reader].loads:
+            read = (
+                load.source,
+                tuple(theirs.get(at.atom) if isinstance(at.atom, Var) else None for at in load.indices),
+            )
+            producer = stage.schedule.producer(load.source)
+            if read not in found and producer and (pairs := axis_map(load, formulas[producer])):
+                waiting.append(
+                    (producer, {own: theirs[axis] for own, axis in pairs.items() if axis in theirs})
+                )
+            found.add(read)
+    return found

@@ -1,0 +1,67 @@
+"""How stages read one another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from nautilus.auto.rule import Member
+from nautilus.auto.structure import Contraction, axis_map
+from nautilus.ir.index import Var
+from nautilus.schedule import Stage
+from nautilus.schedule.formula import Formula
+
+
+def readers_of(stage: Stage, formulas: Mapping[Stage, Formula]) -> list[Stage]:
+    return [
+        other for other, formula in formulas.items() if any(x.source is stage.tensor for x in formula.loads)
+    ]
+
+
+def contraction_before(
+    root: Stage, formulas: Mapping[Stage, Formula], companions: Sequence[Member] = ()
+) -> Member | None:
+    """A contraction that only this stage and its companions read, element for element."""
+    stored = stored_together(root, formulas, companions)
+    for stage, formula in reversed(list(formulas.items())):
+        if Contraction.of(formula) and root in readers_of(stage, formulas) and may_join(stage):
+            to_root = read_alike(stage, formulas, stored)
+            if to_root is not None and set(to_root.values()) == set(stored[root]):
+                return Member(stage.name, formula, to_root)
+    return None
+
+
+def stored_together(
+    root: Stage, formulas: Mapping[Stage, Formula], companions: Sequence[Member]
+) -> dict[Stage, Mapping[Var, Var]]:
+    """Each with its axes as the root's."""
+    return {root: own_axes(formulas[root]), **{root.schedule[x.name]: x.to_root for x in companions}}
+
+
+def read_alike(
+    stage: Stage, formulas: Mapping[Stage, Formula], group: Mapping[Stage, Mapping[Var, Var]]
+) -> dict[Var, Var] | None:
+    """The stage's axes as the root's, if only the group reads it, and all in one way."""
+    first, *others = (
+        read_as(stage, formulas, reader, group[reader]) if reader in group else None
+        for reader in readers_of(stage, formulas)
+    )
+    return first if all(other == first for other in others) else None
+
+
+def may_join(stage: Stage) -> bool:
+    return stage.tensor not in stage.schedule.outputs and stage.tensor.size > 0
+
+
+def own_axes(formula: Formula) -> dict[Var, Var]:
+    return {axis: axis for axis in formula.axes if axis.extent != 1}
+
+
+def read_as(
+    stage: Stage, formulas: Mapping[Stage, Formula], reader: Stage, to_root: Mapping[Var, Var]
+) -> dict[Var, Var] | None:
+    """The stage's axes as the root's, if `reader` reads it in one way, through axes of the root."""
+    reads = [load for load in formulas[reader].loads if load.source is stage.tensor]
+    to_reader = axis_map(reads[0], formulas[stage]) if len(reads) == 1 else None
+    if to_reader is None or not set(to_reader.values()) <= to_root.keys():
+        return None
+    return {axis: to_root[theirs] for axis, theirs in to_reader.items()}

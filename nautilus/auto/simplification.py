@@ -1,0 +1,117 @@
+"""Inlines stages and moves factors, before what is left is cut into launches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+
+from nautilus.auto.chains import LONGEST_KEPT_ROW, WIDEST
+from nautilus.auto.options import Options
+from nautilus.auto.relations import contraction_before, may_join, readers_of
+from nautilus.auto.structure import Contraction, size
+from nautilus.errors import ScheduleError
+from nautilus.ir import expr
+from nautilus.schedule import Schedule, Stage
+from nautilus.schedule.formula import Formula
+from nautilus.schedule.inlining import MAX_INLINED_OPERATIONS
+from nautilus.schedule.operands import common_factor
+
+_MOST_REPEATED_NODES = 200  # that inlining may add by writing a formula out more than once
+_MOST_REPEATED_READS = 32  # of memory, for one element
+_MOST_INLINED_DEPTH, _MOST_INLINED_OPERATIONS = 100, 500  # lowering time grows with both
+_GLANCE = 32  # times fewer elements than there are
+
+
+def simplify(schedule: Schedule, options: Options) -> None:
+    _inline(schedule)
+    for stage, formula in schedule.expanded().items():
+        if (found := common_factor(formula)) and not options.strict:
+            # Worth a stage where it frees a contraction's operands, or a reduction that waits for another.
+            held = found[1].value() if formula.combiner == "add" else found[0]
+            if Contraction.of(formula) or any(schedule.producer(load.source) for load in expr.loads(held)):
+                schedule.factor_out(stage)
+    _inline(schedule)
+    if options.allows("reduction_fusion") and not options.strict:
+        _round_late(schedule)
+        _recompute_glances(schedule)
+
+
+def _round_late(schedule: Schedule) -> None:
+    """A reduction can roll only unrounded, so its rounding to a 16-bit type moves to its readers."""
+    formulas = schedule.expanded()
+    for stage, formula in formulas.items():
+        rounded = stage.tensor.dtype in ("float16", "bfloat16") and stage.tensor.dtype != formula.term.dtype
+        if rounded and formula.combiner and may_join(stage) and not Contraction.of(formula):
+            along = (load for load in formula.loads if not load.vars.isdisjoint(formula.reduce_axes))
+            if size(formula.reduce_axes) > LONGEST_KEPT_ROW or any(
+                schedule.producer(x.source) for x in along
+            ):
+                schedule.cache_write(stage, "global")
+                stage.compute_inline()
+
+
+def _recompute_glances(schedule: Schedule) -> None:
+    """A contraction should not be stored for the sake of a stage that looks at a few of its elements."""
+    formulas = schedule.expanded()
+    for stage, formula in formulas.items():
+        readers = readers_of(stage, formulas) if Contraction.of(formula) and may_join(stage) else []
+        work = {reader: size(formulas[reader].axes + formulas[reader].reduce_axes) for reader in readers}
+        glancing = [reader for reader in readers if _GLANCE * work[reader] < stage.tensor.size]
+        others = [formulas[reader] for reader in readers if reader not in glancing]
+        if others and all(other.combiner for other in others):
+            for reader in glancing:
+                with contextlib.suppress(ScheduleError):  # it may look in several places
+                    schedule.recompute(stage, reader)
+
+
+def _inline(schedule: Schedule) -> None:
+    formulas = schedule.expanded()
+    for stage in schedule.stages:
+        formula = formulas.get(stage)
+        if not formula or stage.compared or stage.tensor in schedule.outputs:
+            continue
+        if formula.combiner:
+            if not (stage.is_short_reduction and _outgrows_its_readers(stage, formulas)):
+                continue
+            formula = formula.term_by_term()
+        if _is_cheap_to_inline(stage, formula, formulas) and not _is_better_as_epilogue(stage, formulas):
+            stage.compute_inline()
+            formulas = schedule.expanded()
+
+
+def _is_cheap_to_inline(stage: Stage, formula: Formula, formulas: Mapping[Stage, Formula]) -> bool:
+    nodes = sum(isinstance(node, expr.Op | expr.Load) for node in expr.walk(formula.term))
+    operations, copies = expr.measure(formula.term)[1], 0
+    for reader in readers_of(stage, formulas):
+        own = formulas[reader]
+        places = [
+            dict(zip(formula.axes, x.indices, strict=True)) for x in own.loads if x.source is stage.tensor
+        ]
+        copies += len(places)
+        if formula.depth + own.depth > _MOST_INLINED_DEPTH:
+            return False
+        if operations * expr.measure(own.term)[1] > MAX_INLINED_OPERATIONS:  # it may stand at every leaf
+            return False
+        if len(places) > 1:
+            reads = {expr.substitute(load, place) for load in formula.loads for place in places}
+            if len(reads) > max(_MOST_REPEATED_READS, len(places)):
+                return False
+    return operations <= _MOST_INLINED_OPERATIONS and nodes * (copies - 1) <= _MOST_REPEATED_NODES
+
+
+def _outgrows_its_readers(stage: Stage, formulas: Mapping[Stage, Formula]) -> bool:
+    """As the distances between all pairs of points do, which are better computed where they are used."""
+    largest = max(tensor.size for tensor in stage.schedule.outputs + stage.tensor.operands)
+    readers = readers_of(stage, formulas)
+    return stage.tensor.size > _GLANCE * largest and all(formulas[reader].combiner for reader in readers)
+
+
+def _is_better_as_epilogue(stage: Stage, formulas: Mapping[Stage, Formula]) -> bool:
+    """Between two contractions it is computed once at the end of the first, not once a tile in the second."""
+    before = contraction_before(stage, formulas)
+    after = [found for reader in readers_of(stage, formulas) if (found := Contraction.of(formulas[reader]))]
+    if not (before and after):
+        return False
+    return (
+        max(size(before.formula.reduce_axes), min(after[0].shape[:2])) > WIDEST
+    )  # else they can be one chain
