@@ -9,9 +9,10 @@ import numpy as np
 from nautilus.errors import ArgumentError
 from nautilus.ir import dtypes
 from nautilus.ir.tensor import Program, Tensor
-from nautilus.runtime.arrays import CUPY, HOST, NUMPY, Library, library_of
+from nautilus.runtime.arrays import CUPY, HOST, NUMPY, Facts, Library, library_of
 
 ALIGNMENT = 16
+_Seen = list[tuple[Library, Facts]]
 
 
 class Call(NamedTuple):
@@ -24,6 +25,9 @@ class Call(NamedTuple):
 class Signature:
     def __init__(self, program: Program) -> None:
         self.args, self.inputs, self.outputs = program.args, program.inputs, program.outputs
+        self._passed: dict[
+            int, tuple[_Seen, Call]
+        ] = {}  # the last call with so many arrays, which loops repeat
         sizes = [tensor.nbytes for tensor in self.args]
         self._must_be_apart = [
             (output, sizes[output], other, sizes[other])
@@ -38,12 +42,24 @@ class Signature:
         tensors = self.args if len(arrays) == len(self.args) else self.inputs
         if len(arrays) != len(tensors):
             raise self._wrong_count(len(arrays))
+        seen = []
+        for tensor, array in zip(tensors, arrays, strict=False):
+            library = library_of(array, tensor.name)
+            seen.append((library, library.inspect(array)))
+        last = self._passed.get(len(seen))
+        if last and last[0] == seen:
+            return last[1]
+        call = self._examine(tensors, arrays, seen)
+        if not call.indirect:  # else the verdict rests on strides too
+            self._passed[len(seen)] = seen, call
+        return call
+
+    def _examine(self, tensors: Sequence[Tensor], arrays: Sequence[Any], seen: _Seen) -> Call:
         main: Library = NUMPY if arrays else CUPY
         pointers: list[int] = []
         main_device, indirect = HOST, []
-        for tensor, array in zip(tensors, arrays, strict=True):
-            library = library_of(array, tensor.name)
-            shape, dtype, device, pointer, contiguous = library.inspect(array)
+        for tensor, array, (library, facts) in zip(tensors, arrays, seen, strict=True):
+            shape, dtype, device, pointer, contiguous = facts
             if shape != tensor.shape:
                 raise ArgumentError(f"{tensor.name} must have shape {tensor.shape}, not {tuple(shape)}.")
             if dtype != tensor.dtype:

@@ -96,6 +96,7 @@ class Executable:
 
         # CUDA takes the address of each parameter. Those stay fixed, and a call only refills the pointers.
         self._pointers: Any = (ctypes.c_uint64 * (plan.argument_count + len(plan.workspace_starts)))()
+        self._filled: list[int] | None = None
         self._lock = threading.Lock()
         self._graphs: dict[tuple[int, ...], Any] = {}
         self._launches = []
@@ -138,9 +139,12 @@ class Executable:
                 raise
 
     def _queue(self, pointers: Sequence[int], stream: int) -> None:
-        self._pointers[:] = pointers
-        for place, tensor_map in self._maps:
-            tensor_map.point_at(pointers[place])
+        if pointers != self._filled:  # a loop often calls with the same arrays
+            self._filled = None
+            self._pointers[:] = pointers
+            for place, tensor_map in self._maps:
+                tensor_map.point_at(pointers[place])
+            self._filled = list(pointers)
         for shape, parameters in self._launches:
             self._cuda.driver.launchKernel(*shape, stream, ctypes.addressof(parameters), 0)
 
