@@ -65,9 +65,10 @@ def loop_nest(design: Design, height: int) -> None:
     )
 
 
-def cuda(design: Design, height: int, fault: KernelFault | None = None) -> None:
-    """It opens at the first function, past the helpers."""
+def cuda(design: Design, height: int, fault: KernelFault | None = None, launch: int = 0) -> None:
+    """It opens at that launch's function, past the helpers."""
     text = design.source.text
+    starts = [number for number, line in enumerate(text.split("\n")) if "__global__" in line]
     listing.listing(
         text,
         key="cuda",
@@ -75,7 +76,7 @@ def cuda(design: Design, height: int, fault: KernelFault | None = None) -> None:
         height=height,
         links=crosslinks.of_cuda(design),
         faults=cuda_lines(design, {fault.origin, fault.other}) if fault else (),
-        first_line=text.partition("__global__")[0].count("\n"),
+        first_line=starts[launch] if starts else 0,
     )
 
 

@@ -31,4 +31,4 @@ with right:
             views.loop_nest(design, height=385)
         with st.container():
             widgets.section("CUDA")
-            views.cuda(design, height=385)
+            views.cuda(design, height=385, launch=launch or 0)
