@@ -33,14 +33,29 @@ class Derivation:
 
 def derive_repair(term: Expr, running: Expr, rising: bool) -> Derivation:
     """For a sum of `term`, in which `running` is a maximum so far, or if not `rising` a minimum."""
-    seen = running  # if the term rounds it, the factor must round it alike
-    while len(users := [x for x in expr.walk(term) if seen in x.children]) == 1 and _is_float_cast(users[0]):
-        (seen,) = users
+    seen = _as_rounded(running, term)
     found = _derive(_outline(term, seen), seen.dtype, rising)
     if found.factor is None or seen is running:
         return found
     old, new = (expr.replace_nodes(seen, {running: _role(name, running.dtype)}) for name in ("old", "new"))
     return Derivation(found.between(old, new))
+
+
+def _as_rounded(running: Expr, term: Expr) -> Expr:
+    """The running value after the term has scaled and rounded it, since the factor must round it alike."""
+    seen = rounded = running
+    while len(users := [node for node in expr.walk(term) if seen in node.children]) == 1:
+        match users[0]:
+            case Op("cast") if _is_float_cast(users[0]):
+                rounded = users[0]
+            case Op("mul", (scale, _)) if (expr.constant_value(scale) or 0) > 0:
+                pass
+            case Op("mul" | "div", (_, scale)) if (expr.constant_value(scale) or 0) > 0:
+                pass
+            case _:
+                break
+        seen = users[0]
+    return rounded
 
 
 def _is_float_cast(node: Expr) -> bool:
@@ -151,7 +166,8 @@ def _to_sympy(node: Expr, constants: dict[Any, Expr] | None) -> Any:
         raise _UnknownError(node.name)
     if node.name == "cast" and constants is not None:
         (inner,) = node.operands
-        narrows = isinstance(inner, Named) and dtypes.size_of(node.dtype) < dtypes.size_of(inner.dtype)
+        is_running = {x.name for x in expr.walk(inner) if isinstance(x, Named)} == {"r"}
+        narrows = is_running and dtypes.size_of(node.dtype) < dtypes.size_of(inner.dtype)
         if narrows or not _is_float_cast(node):
             raise _UnknownError("a rounding")
     return functions[node.name](*(_to_sympy(operand, constants) for operand in node.operands))

@@ -78,7 +78,7 @@ def _row_chain(
     """The reductions over the same rows that only the root, its companions or one another read."""
     joined, members = stored_together(root, formulas, companions), list[Member]()
     rows = set(joined[root]) if formulas[root].combiner else None
-    for stage, formula in reversed(list(formulas.items())):
+    for stage, formula in reversed(list(formulas.items())[: list(formulas).index(root)]):
         is_free = stage.name not in taken and may_join(stage) and readers_of(stage, formulas)
         if not (formula.combiner and is_free) or Contraction.of(formula):
             continue

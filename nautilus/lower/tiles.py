@@ -296,9 +296,16 @@ class _Builder:
     def partial_digits(self, placed: Placed, layout: Layout, spatial: Layout) -> tuple[ThreadDigit, ...]:
         """The digits of the thread's number that share a reduction out."""
         digits: dict[ThreadDigit, None] = {}
-        for digit in thread_digits(layout.only(placed.reduced).places.values()):
+        sharing = thread_digits(layout.only(placed.reduced).places.values())
+        for digit in sharing:
             dimension, step, extent = digit.var.dimension, digit.step, digit.extent
-            if dimension is not None and digit.var not in spatial.thread_vars and placed.vars:
+            spanned = math.prod(other.extent for other in sharing if other.var is digit.var)
+            leaves_idle = dimension is not None and spanned == digit.var.extent < self.block[dimension]
+            if (
+                dimension is not None
+                and digit.var not in spatial.thread_vars
+                and (placed.vars or leaves_idle)
+            ):
                 step, extent = 1, self.block[dimension]  # idle threads hold the identity, and may join in
             step *= math.prod(self.block[: dimension or 0])
             if self.thread.extent % (step * extent) or digit in thread_digits(spatial.places.values()):

@@ -12,6 +12,15 @@ from nautilus.schedule import Schedule
 from tests.kernels import H100, PRODUCT, TILED_PRODUCT, assert_right, assert_steps_right, built, lowered
 
 CORNERS = {
+    "a running maximum is taken by fewer threads than read it": (
+        """X: float32[2, 8]\nV: float32[8, 4]\nS[i, j] = 2 * X[i, j]\ntop[i] = max(S[i, j] for j in range(8))
+O[i, d] += exp(S[i, j] - top[i]) * V[j, d]""",
+        """s.cache_write(O, local); s[O].bind(i, blockIdx.x); s[O].bind(d, threadIdx.x)
+        s[O_local].compute_at(O, i); s[O_local].split(j, 4); s[O_local].reorder(j_outer, j_inner, i, d)
+        s[top].roll(O_local, j_outer); s[S].set_scope(local); s[S].compute_at(O_local, j_outer)
+        s[S].split(j, 2); s[S].bind(j_inner, threadIdx.x)
+        s.cache_operands(O_local, [i, j], shared); s[S_shared].compute_at(O_local, j_outer)""",
+    ),
     "an overshooting register tile hands its layout on": (
         "X: float32[3, 17]\nY[i] += X[i, k]",
         """s.cache_read(X, local, [Y]); s.cache_read(X_local, shared, [Y])
