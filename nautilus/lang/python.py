@@ -37,7 +37,15 @@ def compute(
     """The tensor whose element at `i, j, ...` is `fcompute(i, j, ...)`. The parameters name its axes."""
     extents = shape_of(_text(name), shape)
     axes = [Var(*axis) for axis in zip(_axis_names(name, fcompute, len(extents)), extents, strict=True)]
-    formula = operand_of(fcompute(*(Value(index(axis)) for axis in axes)))
+    try:
+        formula = operand_of(fcompute(*(Value(index(axis)) for axis in axes)))
+    except TypeError as error:
+        if f"'{Value.__name__}'" not in str(error):
+            raise
+        raise DefinitionError(
+            f"A value in the formula of {name} is not known yet, so Python and NumPy cannot work with it.",
+            "Use nt.exp and the like in place of np.exp, and nt.reduce_axis in place of range.",
+        ) from error
     return define(name, axes, formula, None if dtype is None else type_named(dtype))
 
 

@@ -79,12 +79,6 @@ class Value:
             "Use nt.exp and the like in place of math.exp, and .astype to convert.",
         )
 
-    def __index__(self) -> NoReturn:
-        raise DefinitionError(
-            "A value in a formula is not known yet, so Python cannot count to it.",
-            "Reduce over nt.reduce_axis with nt.sum, and bound it by nt.where.",
-        )
-
     def __repr__(self) -> str:
         return repr(typed(self.operand))
 

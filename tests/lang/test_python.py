@@ -84,6 +84,7 @@ def test_scalars_and_parsed_tensors():
         (lambda: nt.compute(4, lambda i, j: 0), "one parameter an axis"),
         (lambda: nt.compute(4, lambda i: 1 if 0 < i < 3 else 0), "nt.where"),
         (lambda: nt.compute(4, lambda i: math.exp(X[i, 0])), "nt.exp"),
+        (lambda: nt.compute(4, lambda i: np.exp(X[i, 0])), "in place of np.exp"),
         (lambda: nt.compute(4, lambda i: sum(X[i, j] for j in range(i))), "nt.reduce_axis"),
         (lambda: nt.compute(4, lambda i: nt.sum(X[i, k])), "needs an axis"),
         (lambda: nt.compute(4, lambda i: nt.sum(X[i, 0], axis=i)), "needs an axis"),
