@@ -14,14 +14,14 @@ function loadPlotly(address) {
 }
 
 // Text follows the light or dark theme, and the greys suit both.
-function look(plot) {
+function look(plot, hasLegend) {
   const style = getComputedStyle(plot);
   const axis = { automargin: true, zeroline: false, gridcolor: "rgba(138, 147, 166, 0.2)" };
   return {
     font: { family: style.fontFamily, size: 12, color: style.color },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    margin: { l: 56, r: 10, t: 24, b: 42 },
+    margin: { l: 56, r: 10, t: hasLegend ? 44 : 24, b: 48 }, // a margin that must grow has Plotly draw all again
     legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
     hoverlabel: { bgcolor: "#283041", bordercolor: "#283041", font: { family: style.fontFamily, color: "#f2f4f8" } },
     xaxis: { ...axis, showgrid: false, showline: true, linecolor: "rgba(138, 147, 166, 0.5)" },
@@ -36,7 +36,7 @@ async function draw(plot) {
   const first = plot.drawn === undefined;
   plot.drawn = state;
   const { data, layout } = JSON.parse(plot.wanted.figure);
-  Object.assign(layout, { width: plot.clientWidth, template: { layout: look(plot) } });
+  Object.assign(layout, { width: plot.clientWidth, template: { layout: look(plot, data.filter((trace) => trace.showlegend !== false).length > 1) } });
   Plotly.react(plot, data, layout, { displayModeBar: false });
   if (first) plot.on("plotly_click", ({ points: [point] }) => point.customdata && plot.report("click", point.customdata[0]));
 }
