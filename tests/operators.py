@@ -383,6 +383,41 @@ OPERATORS = {
         Y[i, d] += H[i, j] * C[j, d]
         Z[i, d] = Y[i, d] + 1
     """),
+    "attention_and_its_mean_distance": (2, """
+        T, D = 2048, 64
+        Q: float16[T, D]
+        K: float16[T, D]
+        V: float16[T, D]
+        S[i, j] += Q[i, d] * K[j, d]
+        top[i] = max(S[i, j] for j in range(T))
+        total[i] += exp(S[i, j] - top[i])
+        O[i, d] += exp(S[i, j] - top[i]) / total[i] * V[j, d]
+        distance[i] += exp(S[i, j] - top[i]) / total[i] * abs(i - j)
+    """),
+    "attention_with_values_of_width_one": (2, """
+        T, D = 2048, 64
+        Q: float16[T, D]
+        K: float16[T, D]
+        V: float16[T, D]
+        X: float16[T, 1]
+        S[i, j] += Q[i, d] * K[j, d]
+        top[i] = max(S[i, j] for j in range(T))
+        total[i] += exp(S[i, j] - top[i])
+        O[i, d] += exp(S[i, j] - top[i]) / total[i] * V[j, d]
+        Y[i, e] += exp(S[i, j] - top[i]) / total[i] * X[j, e]
+    """),
+    "attention_then_a_norm": (2, """
+        T, D = 16384, 64
+        Q: float16[T, D]
+        K: float16[T, D]
+        V: float16[T, D]
+        S[i, j] += Q[i, d] * K[j, d]
+        top[i] = max(S[i, j] for j in range(T))
+        total[i] += exp(S[i, j] - top[i])
+        O[i, d] += exp(S[i, j] - top[i]) / total[i] * V[j, d]
+        power[i] += O[i, d] ** 2
+        Y[i, d] = O[i, d] * rsqrt(power[i] / D + 1e-6)
+    """),
     "clipped_gradient": (2, """
         M, N = 1024, 1024
         G: float32[M, N]

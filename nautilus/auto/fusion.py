@@ -117,7 +117,9 @@ def _gather(
     return _row_chain(root, formulas, target, whole, taken), whole
 
 
-def _chain_under(root: Stage, formulas: Mapping[Stage, Formula]) -> tuple[Chain, list[Member]] | None:
+def _chain_under(
+    root: Stage, formulas: Mapping[Stage, Formula], taken: Collection[str] = ()
+) -> tuple[Chain, list[Member]] | None:
     """The chain that ends in this stage, or in a sum that only it reads, element for element."""
     own = own_axes(formulas[root])
     for host in [root] if formulas[root].combiner else reversed(list(formulas)):
@@ -128,6 +130,7 @@ def _chain_under(root: Stage, formulas: Mapping[Stage, Formula]) -> tuple[Chain,
         chain = find_chain(host, formulas)
         if (
             chain
+            and not any(member.name in taken for member in chain.members)
             and not _waits_for_itself(root, chain, formulas)
             and all(
                 read_as(host.schedule[member.name], formulas, root, own)
@@ -167,14 +170,17 @@ def rules_for(
     may_chain = options.allows("fusion") and options.allows("reduction_fusion") and not options.strict
     taken = {stage.name for stage in formulas if only is not None and stage.name not in only}
     loose = _loose_outputs(formulas, may_chain) if only is None and len(schedule.outputs) > 1 else []
+    claimed = _claim_chains_of_scores(formulas, taken) if may_chain else {}
     names: dict[object, str] = dict(schedule.names.items())
     for stage in dict.fromkeys([*loose, *reversed(list(formulas))]):
         formula, companions = formulas[stage], list[Member]()
         needed = stage.tensor in schedule.outputs or readers_of(stage, formulas)
-        if stage.name in taken or not stage.tensor.size or not needed:
+        if (stage.name in taken and stage not in claimed) or not stage.tensor.size or not needed:
             continue
+        chain, inside = (
+            claimed.get(stage) or (may_chain and _chain_under(stage, formulas, taken)) or (None, [])
+        )
         taken.add(stage.name)
-        chain, inside = (may_chain and _chain_under(stage, formulas)) or (None, [])
         if not chain and options.allows("fusion") and not Contraction.of(formula):
             others = [other for other in loose if stage in loose and other.name not in taken]
             inside, companions = _gather(stage, others, formulas, target, taken)
@@ -186,6 +192,19 @@ def rules_for(
             if chain
             else _rule(group)
         )
+
+
+def _claim_chains_of_scores(
+    formulas: Mapping[Stage, Formula], taken: set[str]
+) -> dict[Stage, tuple[Chain, list[Member]]]:
+    """By root. They choose first, since a reduction that went elsewhere would have their scores stored."""
+    claimed = {}
+    for root in reversed(list(formulas)):
+        found = _chain_under(root, formulas, taken) if root.name not in taken else None
+        if found and found[0].scores:
+            claimed[root] = found
+            taken.update([root.name, *(member.name for member in found[1])])
+    return claimed
 
 
 def _loose_outputs(formulas: Mapping[Stage, Formula], may_chain: bool) -> list[Stage]:

@@ -146,8 +146,7 @@ class ChainRule(Rule):
 
         reading = (own for own, formula in schedule.expanded().items() if reads(formula, stage))
         if outside := [reader for reader in reading if launcher(reader) is not root]:
-            spare = (axis for axis in root.formula.axes if axis.extent == 1)
-            axes = [to_root[axis] if axis.extent > 1 else next(spare) for axis in stage.formula.axes]
+            axes = [to_root[axis] for axis in stage.formula.axes if axis.extent > 1]
             schedule[schedule.cache_read(stage, "global", outside)].store_with(root, block, axes)
 
     def keep_shared_work(self, schedule: Schedule, one: Pass) -> None:
