@@ -16,8 +16,9 @@ INSTALLED := $(VENV)/installed-$(CUDA)
 run: $(INSTALLED)
 	$(BIN)/nautilusc app $(ARGS)
 
+# The workers fill the cores, where threads of the BLAS would only wait for one another.
 test: $(INSTALLED)-dev
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

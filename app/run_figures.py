@@ -21,6 +21,7 @@ Rows = NDArray[np.intp]
 STRATEGY_NAMES = {"bayesian": "Bayesian", "annealing": "Annealing", "random": "Random"}
 _MOST_POINTS = 400  # beyond this, points that would be drawn over one another are drawn once
 _CELLS = 16
+_LEAST_ROOM = 128  # trials on the axis of a live run
 _DASHES = ("dash", "dot", "dashdot")
 
 
@@ -38,8 +39,10 @@ def progress(history: History, rivals: Sequence[History]) -> Figure:
     # A good search's trials lie close together, so the axis starts just below the slowest.
     library = [history.speed.work / history.library_us] if history.library_us else []
     floor = 0.92 * min([*speeds[worked], *library], default=0)
+    planned = history.run.plan.trials if history.run.active and not history.run.plan.time_limit else 0
+    planned = min(planned, max(_LEAST_ROOM, 2 ** len(numbers).bit_length()))  # the axis grows by doubling
     if history.run.active:  # so that a browser keeps up
-        along = 6 * numbers / max(history.run.plan.trials, len(numbers))
+        along = 6 * numbers / max(planned, len(numbers), 1)
         worked = _visible(along, speeds / (np.nan_to_num(speeds).max(initial=0) or 1))
         failed = _visible(along, np.where(np.isnan(speeds), 0, np.nan))
     traces = [
@@ -65,7 +68,6 @@ def progress(history: History, rivals: Sequence[History]) -> Figure:
                 "name": "Failed",
             }
         )
-    planned = history.run.plan.trials if history.run.active and not history.run.plan.time_limit else 0
     last = max(planned, *(len(each.trials) for each in (history, *rivals)), 4)
     if library:
         name = f"cuBLAS, {words.number(library[0])} {history.speed.unit}"
