@@ -3,6 +3,17 @@
 Each comes with the most launches that a sensible schedule needs when nothing is split or padded.
 """
 
+ATTENTION = """
+        T, D = 2048, 64
+        Q: float16[T, D]
+        K: float16[T, D]
+        V: float16[T, D]
+        S[i, j] += Q[i, d] * K[j, d]
+        top[i] = max(S[i, j] for j in range(T))
+        total[i] += exp(S[i, j] - top[i])
+        O[i, d] += exp(S[i, j] - top[i]) / total[i] * V[j, d]
+"""
+
 OPERATORS = {
     "grouped_convolution": (2, """
         N, G, C, F, H, W = 8, 8, 16, 16, 28, 28
@@ -383,38 +394,14 @@ OPERATORS = {
         Y[i, d] += H[i, j] * C[j, d]
         Z[i, d] = Y[i, d] + 1
     """),
-    "attention_and_its_mean_distance": (2, """
-        T, D = 2048, 64
-        Q: float16[T, D]
-        K: float16[T, D]
-        V: float16[T, D]
-        S[i, j] += Q[i, d] * K[j, d]
-        top[i] = max(S[i, j] for j in range(T))
-        total[i] += exp(S[i, j] - top[i])
-        O[i, d] += exp(S[i, j] - top[i]) / total[i] * V[j, d]
+    "attention_and_its_mean_distance": (2, ATTENTION + """
         distance[i] += exp(S[i, j] - top[i]) / total[i] * abs(i - j)
     """),
-    "attention_with_values_of_width_one": (2, """
-        T, D = 2048, 64
-        Q: float16[T, D]
-        K: float16[T, D]
-        V: float16[T, D]
+    "attention_with_values_of_width_one": (2, ATTENTION + """
         X: float16[T, 1]
-        S[i, j] += Q[i, d] * K[j, d]
-        top[i] = max(S[i, j] for j in range(T))
-        total[i] += exp(S[i, j] - top[i])
-        O[i, d] += exp(S[i, j] - top[i]) / total[i] * V[j, d]
         Y[i, e] += exp(S[i, j] - top[i]) / total[i] * X[j, e]
     """),
-    "attention_then_a_norm": (2, """
-        T, D = 16384, 64
-        Q: float16[T, D]
-        K: float16[T, D]
-        V: float16[T, D]
-        S[i, j] += Q[i, d] * K[j, d]
-        top[i] = max(S[i, j] for j in range(T))
-        total[i] += exp(S[i, j] - top[i])
-        O[i, d] += exp(S[i, j] - top[i]) / total[i] * V[j, d]
+    "attention_then_a_norm": (2, ATTENTION.replace("2048", "16384") + """
         power[i] += O[i, d] ** 2
         Y[i, d] = O[i, d] * rsqrt(power[i] / D + 1e-6)
     """),

@@ -281,9 +281,6 @@ class _RepairSetter(_Setter):
         match node:
             case Op("exp", (power,)):
                 return _Piece(rf"\exp\left({self.pieces[power].text}\right)")
-            case Op("mul", (Op("pow", (divisor, power)), other) | (other, Op("pow", (divisor, power)))):
-                if constant_value(power) == -1:  # as SymPy spells a division
-                    return _operator("div", self.pieces[other], self.pieces[divisor])
         return super()._piece(node)
 
 

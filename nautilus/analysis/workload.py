@@ -23,7 +23,6 @@ from nautilus.target import Target
 
 _MOST_POINTS = 1 << 16
 _COUNTED = {*expr.ARITHMETIC, *expr.BITWISE, *expr.FUNCTIONS} - {"neg"}
-_HALVES = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -93,9 +92,7 @@ def workload(program: Program) -> Workload:
                     operations[node.dtype] += times
                 case Reduce(_, term) if pipe := _tensor_pipe(node):
                     operations[pipe] += 2 * times
-                    operations[term.dtype] -= times * _products_a_term(
-                        term, term
-                    )  # the case above counts them
+                    operations[term.dtype] -= times * _products_a_term(term, term)  # counted above
                 case Reduce(_, term):
                     operations[term.dtype] += times
     least = sum(tensor.nbytes for tensor in program.outputs)
@@ -144,7 +141,7 @@ def _tensor_pipe(node: Reduce) -> str | None:
     varying = [x for x in Product.of(node.term).factors if not x.vars.isdisjoint(node.axes)]
     uses = [_fine_axes(factor) - set(node.axes) for factor in varying]
     if any(one - other and other - one for one, other in itertools.combinations(uses, 2)):
-        return "tensor" if any(load.dtype in _HALVES for load in expr.loads(node.term)) else "tf32"
+        return "tensor" if any(load.dtype in dtypes.HALVES for load in expr.loads(node.term)) else "tf32"
     return None
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nautilus.auto.relations import reads
 from nautilus.auto.rule import Member
 from nautilus.auto.structure import Contraction, axis_map, size
 from nautilus.errors import ScheduleError
@@ -143,10 +144,6 @@ def _sums_beside(
 
 def _lengths(formula: Formula) -> list[int]:
     return [axis.extent for axis in formula.reduce_axes]
-
-
-def reads(formula: Formula, stage: Stage) -> bool:
-    return any(load.source is stage.tensor for load in formula.loads)
 
 
 def _read_by(reader: Formula, stage: Stage, formula: Formula) -> dict[Var, Var] | None:

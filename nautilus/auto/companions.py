@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from nautilus.auto.relations import own_axes
 from nautilus.auto.rule import Group, Member
 from nautilus.auto.structure import axis_map
 from nautilus.ir.index import Var
@@ -36,10 +37,10 @@ def find_companions(
     root: Stage, others: Iterable[Stage], formulas: Mapping[Stage, Formula]
 ) -> Iterator[Member]:
     """Those that read something as the root does, with their formulas in its axes."""
-    theirs = _moving(formulas[root])
-    shared = _footprint(root, {axis: axis for axis in theirs}, formulas)
+    theirs = own_axes(formulas[root])
+    shared = _footprint(root, theirs, formulas)
     for stage in others:
-        own = _moving(formula := formulas[stage])
+        own = own_axes(formula := formulas[stage])
         for axes in itertools.combinations(theirs, len(own)):
             to_root = dict(zip(own, axes, strict=True))
             if all(axis.extent == other.extent for axis, other in to_root.items()) and any(
@@ -56,10 +57,6 @@ def store_companions(schedule: Schedule, group: Group) -> None:
         hosting = [guest.host[1] for guest in root.guests() if guest.host and guest.formula.combiner]
         *_, loop = hosting or [loop for loop in root.tree.leaves if loop.unit]
         schedule[member.name].store_with(root, loop, list(member.formula.axes))
-
-
-def _moving(formula: Formula) -> tuple[Var, ...]:
-    return tuple(axis for axis in formula.axes if axis.extent > 1)
 
 
 def _footprint(stage: Stage, to_root: Mapping[Var, Var], formulas: Mapping[Stage, Formula]) -> Footprint:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from nautilus.auto.chains import Chain, find_chain, obstacle, reads
+from nautilus.auto.chains import Chain, find_chain, obstacle
 from nautilus.auto.companions import detach_outputs, find_companions, is_loose
 from nautilus.auto.maps import SHORT_REDUCTION, MapRule, TransposeRule, crossing_reads
 from nautilus.auto.options import Options
@@ -17,6 +17,7 @@ from nautilus.auto.relations import (
     read_alike,
     read_as,
     readers_of,
+    reads,
     stored_together,
 )
 from nautilus.auto.rolling import StreamRule

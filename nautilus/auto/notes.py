@@ -110,7 +110,7 @@ def _on_tensor_cores(space: Space) -> Iterator[str]:
         else:
             continue
         reads = (load for each in rule.group.members for load in each.formula.loads)
-        if not (options.tf32 or any(load.dtype in ("float16", "bfloat16") for load in reads)):
+        if not (options.tf32 or any(load.dtype in dtypes.HALVES for load in reads)):
             continue
         if not fits and isinstance(rule, RegisterChainRule):
             reason = "both products of a chain must have sides that are sure to fit one 16-bit type"

@@ -11,10 +11,12 @@ from nautilus.schedule import Stage
 from nautilus.schedule.formula import Formula
 
 
+def reads(formula: Formula, stage: Stage) -> bool:
+    return any(load.source is stage.tensor for load in formula.loads)
+
+
 def readers_of(stage: Stage, formulas: Mapping[Stage, Formula]) -> list[Stage]:
-    return [
-        other for other, formula in formulas.items() if any(x.source is stage.tensor for x in formula.loads)
-    ]
+    return [other for other, formula in formulas.items() if reads(formula, stage)]
 
 
 def contraction_before(
@@ -60,8 +62,8 @@ def read_as(
     stage: Stage, formulas: Mapping[Stage, Formula], reader: Stage, to_root: Mapping[Var, Var]
 ) -> dict[Var, Var] | None:
     """The stage's axes as the root's, if `reader` reads it in one way, through axes of the root."""
-    reads = [load for load in formulas[reader].loads if load.source is stage.tensor]
-    to_reader = axis_map(reads[0], formulas[stage]) if len(reads) == 1 else None
+    loads = [load for load in formulas[reader].loads if load.source is stage.tensor]
+    to_reader = axis_map(loads[0], formulas[stage]) if len(loads) == 1 else None
     if to_reader is None or not set(to_reader.values()) <= to_root.keys():
         return None
     return {axis: to_root[theirs] for axis, theirs in to_reader.items()}

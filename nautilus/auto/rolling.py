@@ -7,8 +7,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from nautilus.auto.chains import Chain, reads
+from nautilus.auto.chains import Chain
 from nautilus.auto.maps import element_bytes, streaming_guess
+from nautilus.auto.relations import readers_of
 from nautilus.auto.rule import (
     Choice,
     Group,
@@ -144,7 +145,7 @@ class ChainRule(Rule):
     ) -> None:
         """Other launches read a copy in global memory."""
 
-        reading = (own for own, formula in schedule.expanded().items() if reads(formula, stage))
+        reading = readers_of(stage, schedule.expanded())
         if outside := [reader for reader in reading if launcher(reader) is not root]:
             axes = [to_root[axis] for axis in stage.formula.axes if axis.extent > 1]
             schedule[schedule.cache_read(stage, "global", outside)].store_with(root, block, axes)

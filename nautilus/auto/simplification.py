@@ -10,7 +10,7 @@ from nautilus.auto.options import Options
 from nautilus.auto.relations import contraction_before, may_join, readers_of
 from nautilus.auto.structure import Contraction, size
 from nautilus.errors import ScheduleError
-from nautilus.ir import expr
+from nautilus.ir import dtypes, expr
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.inlining import MAX_INLINED_OPERATIONS
@@ -40,7 +40,7 @@ def _round_late(schedule: Schedule) -> None:
     """A reduction can roll only unrounded, so its rounding to a 16-bit type moves to its readers."""
     formulas = schedule.expanded()
     for stage, formula in formulas.items():
-        rounded = stage.tensor.dtype in ("float16", "bfloat16") and stage.tensor.dtype != formula.term.dtype
+        rounded = stage.tensor.dtype in dtypes.HALVES and stage.tensor.dtype != formula.term.dtype
         if rounded and formula.combiner and may_join(stage) and not Contraction.of(formula):
             along = (load for load in formula.loads if not load.vars.isdisjoint(formula.reduce_axes))
             if size(formula.reduce_axes) > LONGEST_KEPT_ROW or any(

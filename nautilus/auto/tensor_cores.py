@@ -16,7 +16,6 @@ from nautilus.schedule.operands import Product, is_exact, narrowed
 from nautilus.target import Target
 from nautilus.target.matrix_units import DEPTH_BYTES, MATRIX_UNITS, MMA, WGMMA, has_copy_engine
 
-_HALVES = ("float16", "bfloat16")
 _SPARE_REGISTERS = 40
 _L2_BYTES_A_CYCLE = 80  # an SM, when neighbouring blocks ask for the same tiles
 
@@ -52,9 +51,9 @@ def operand_type(
         return None
     first, second = with_rows.value(), rest.value()
     for stored, other in (first, second), (second, first):
-        if (dtype := narrowed(stored).dtype) in _HALVES:
+        if (dtype := narrowed(stored).dtype) in dtypes.HALVES:
             is_stored = isinstance(other, Load) and not on_chip
-            wide = is_stored or narrowed(other).dtype in set(_HALVES) - {dtype}
+            wide = is_stored or narrowed(other).dtype in set(dtypes.HALVES) - {dtype}
             if is_exact(expr.cast(other, dtype)) or (not wide and (dtype == "bfloat16" or bounded)):
                 return dtype
     return "float32" if tf32 else None

@@ -10,6 +10,7 @@ from nautilus.codegen.module import dialect_for, global_names, join_helpers, pri
 from nautilus.codegen.names import Names, ascii_name, comment
 from nautilus.codegen.reference import ReferencePrinter, kept_tensors, value_type, work_of
 from nautilus.codegen.syntax import wrap
+from nautilus.ir import dtypes
 from nautilus.ir.tensor import Program
 from nautilus.ir.thread import Buffer, Launch, Module
 from nautilus.target import Target
@@ -149,7 +150,7 @@ def _launch(launch: Launch, symbol: str, names: Names, module: Module, api: str)
 
 def _outside_type(buffer: Buffer) -> str:
     """Callers have their own types for 16-bit floats."""
-    return "void" if buffer.dtype in ("float16", "bfloat16") else TYPES[buffer.dtype]
+    return "void" if buffer.dtype in dtypes.HALVES else TYPES[buffer.dtype]
 
 
 def _self_test(program: Program, module: Module, name: str, target: Target, dialect: Dialect) -> list[str]:

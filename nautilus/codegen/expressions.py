@@ -19,7 +19,6 @@ from nautilus.ir.thread import Buffer
 _INFIX = SYMBOLS | {"and": "&&", "or": "||"}
 _PREFIX = {"neg": "-", "not": "!"}
 _MIRRORED = {"<": ">", "<=": ">="}
-_HALVES = ("float16", "bfloat16")
 
 
 class ExpressionPrinter:
@@ -99,11 +98,11 @@ def literal(value: dtypes.Number, dtype: str) -> Code:
 def convert(code: Code, source: str, target: str) -> Code:
     if source == target:
         return code
-    if source in _HALVES:
+    if source in dtypes.HALVES:
         return convert(call("float", code), "float32", target)
     if target == "bool":
         return infix(code, "!=", number("0"))
-    if target in _HALVES and (source, target) != ("float64", "float16"):
+    if target in dtypes.HALVES and (source, target) != ("float64", "float16"):
         code = convert(code, source, "float32")
     elif source in dtypes.FLOATS and target in dtypes.INTEGERS:
         wide_type = dtypes.arithmetic_type(target)
@@ -112,7 +111,7 @@ def convert(code: Code, source: str, target: str) -> Code:
 
 
 def _is_rounded(wide: Expr, narrow: Expr) -> bool:
-    return wide.dtype == "float32" and narrow.dtype in _HALVES
+    return wide.dtype == "float32" and narrow.dtype in dtypes.HALVES
 
 
 def _is_defined_in_c(x: Op) -> bool:

@@ -10,8 +10,8 @@ from nautilus.emulate.machine import Coverage, run
 from nautilus.emulate.plan import longest_chain, plan_launches
 from nautilus.emulate.samples import poison, sample_inputs
 from nautilus.emulate.semantics import Value
-from nautilus.emulate.sums import HALVES
 from nautilus.errors import LimitError
+from nautilus.ir import dtypes
 from nautilus.ir.tensor import Program
 from nautilus.ir.thread import Module
 
@@ -30,7 +30,9 @@ def check(program: Program, module: Module, tf32: bool = False) -> str:
             tf32=tf32 or _takes(module, "TF32"),
             strict=module.strict,
             longest_chain=longest_chain(module),
-            rounded_to=next((dtype for dtype in HALVES[::-1] if _takes(module, f"rounded to {dtype}")), None),
+            rounded_to=next(
+                (dtype for dtype in dtypes.HALVES[::-1] if _takes(module, f"rounded to {dtype}")), None
+            ),
         )
     except MemoryError:
         raise LimitError("The tensors do not fit this machine's memory.", "Use smaller sizes.") from None

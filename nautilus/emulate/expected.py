@@ -12,7 +12,7 @@ from nautilus.emulate.demand import Box, cost, grid, shape_of, whole
 from nautilus.emulate.reference import estimate
 from nautilus.emulate.samples import is_poison
 from nautilus.emulate.semantics import Value
-from nautilus.emulate.sums import HALVES, Freedoms
+from nautilus.emulate.sums import Freedoms
 from nautilus.errors import ArgumentError, CheckError
 from nautilus.ir import dtypes
 from nautilus.ir.tensor import Program, Tensor
@@ -78,8 +78,8 @@ def expect(
     `rounded_to` widens it, for a schedule that rounds even stored float32 factors to that 16-bit type.
     """
     check_arrays(program.inputs, inputs)
-    if rounded_to not in (None, *HALVES):
-        raise ArgumentError(f"rounded_to must be {' or '.join(HALVES)}, not {rounded_to!r}.")
+    if rounded_to not in (None, *dtypes.HALVES):
+        raise ArgumentError(f"rounded_to must be {' or '.join(dtypes.HALVES)}, not {rounded_to!r}.")
     freedoms = Freedoms(tf32, strict, longest_chain, rounded_to)
     random, expectations = np.random.default_rng(seed), []
     for output in program.outputs:

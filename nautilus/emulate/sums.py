@@ -13,7 +13,6 @@ from nautilus.ir.expr import Load, Op, Reduce, cast, const, constant_value, op
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 
-HALVES = ("float16", "bfloat16")
 _TF32_ERROR = 2.0**-10  # of an operand, whose low bits the hardware cuts off
 _FLOAT16_UNDERFLOW = 2.0**-25  # the error of rounding a number too small for all of its bits
 _MOST_FACTORS = 16
@@ -215,7 +214,7 @@ def _mask_condition(factor: Expr) -> Expr | None:
 def _half_type(factor: Expr) -> str | None:
     """The 16-bit type that is sure to hold it, as it holds relu(A) or a choice between A and B."""
     match factor:
-        case Op("cast", (operand,)) if operand.dtype in HALVES:
+        case Op("cast", (operand,)) if operand.dtype in dtypes.HALVES:
             return operand.dtype
         case Op("where", (_, *choices)) | Op("max" | "min" | "neg" | "abs", (*choices,)):
             types = {_half_type(choice) for choice in choices if constant_value(choice) != 0}

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-FLOATS = ("float64", "float32", "float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
+FLOATS = ("float64", "float32", *HALVES)
 INTEGERS = ("int64", "int32", "int8", "uint8")
 ALL = (*FLOATS, *INTEGERS, "bool")
 

@@ -25,9 +25,7 @@ class Call(NamedTuple):
 class Signature:
     def __init__(self, program: Program) -> None:
         self.args, self.inputs, self.outputs = program.args, program.inputs, program.outputs
-        self._passed: dict[
-            int, tuple[_Seen, Call]
-        ] = {}  # the last call with so many arrays, which loops repeat
+        self._passed: dict[int, tuple[_Seen, Call]] = {}  # the last call with so many arrays
         sizes = [tensor.nbytes for tensor in self.args]
         self._must_be_apart = [
             (output, sizes[output], other, sizes[other])
