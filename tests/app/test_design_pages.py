@@ -101,9 +101,11 @@ def test_typing_is_never_overwritten_by_an_answer(visit):
 def test_controls_files_and_einsum_write_the_text(visit):
     visitor = visit("define", TILED)
     page = visitor.page
-    visitor.enter("K", "48").choose("Type of A", "bfloat16").choose("GPU", "NVIDIA T4")
+    expect(visitor.enter("K", "48").editor("Formula")).to_have_value(PRODUCT.replace("64, 32", "64, 48"))
+    visitor.settle().choose("Type of A", "bfloat16")
     edited = PRODUCT.replace("64, 32", "64, 48").replace("A: float32", "A: bfloat16")
     expect(visitor.editor("Formula")).to_have_value(edited)
+    expect(visitor.settle().choose("GPU", "NVIDIA T4").editor("Formula")).to_have_value(edited)
     expect(page).to_have_url(re.compile("target=t4"))
 
     saved = "# für später\r\nX: f32[8]\r\nY[i] = 2 × X[i]\r\n"
