@@ -7,10 +7,10 @@ may be missing: two products in a row have only scores, and a log-sum-exp has on
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from nautilus.auto.relations import reads
+from nautilus.auto.relations import may_join, own_axes, read_as, readers_of, reads
 from nautilus.auto.rule import Member
 from nautilus.auto.structure import Contraction, axis_map, size
 from nautilus.errors import ScheduleError
@@ -47,7 +47,69 @@ class Chain:
         return (*([self.scores] if self.scores else []), *self.rolled, self.host)
 
 
-def find_chain(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
+@dataclass(frozen=True)
+class Ending:
+    """A way for a stage to be the root of a chain's launch."""
+
+    chain: Chain
+    inside: tuple[Member, ...]  # the chain's members but the root; the host has its axes as the root's
+
+    @property
+    def names(self) -> set[str]:
+        return {member.name for member in self.chain.members}
+
+
+def find_endings(formulas: Mapping[Stage, Formula]) -> dict[Stage, list[Ending]]:
+    """By root: a chain ends in its host, or in the one stage that reads the host element for element."""
+    found: dict[Stage, list[Ending]] = {}
+    for host in reversed(list(formulas)):
+        try:
+            chain = _chain_of(host, formulas)
+        except ScheduleError:  # `obstacle` tells why
+            continue
+        for root, ending in _endings(host, chain, formulas) if chain else ():
+            if not _waits_for_itself(root, ending.chain, formulas):
+                found.setdefault(root, []).append(ending)
+    return found
+
+
+def obstacle(host: Stage, formulas: Mapping[Stage, Formula]) -> str | None:
+    """Why the stage's chain cannot be repaired, if it has such a chain."""
+    try:
+        _chain_of(host, formulas)
+    except ScheduleError as error:
+        return error.cause
+    return None
+
+
+def _endings(host: Stage, chain: Chain, formulas: Mapping[Stage, Formula]) -> Iterator[tuple[Stage, Ending]]:
+    yield host, Ending(chain, chain.members[:-1])
+    readers = readers_of(host, formulas)
+    if len(readers) != 1 or formulas[root := readers[0]].combiner or not may_join(host):
+        return
+    own = own_axes(formulas[root])
+    to_root = read_as(host, formulas, root, own)
+    if to_root is None or set(to_root.values()) != set(own):
+        return
+    for member in chain.rolled:
+        stage = host.schedule[member.name]
+        as_host = {axis: to_root[theirs] for axis, theirs in member.to_root.items() if theirs in to_root}
+        if reads(formulas[root], stage) and read_as(stage, formulas, root, own) != as_host:
+            return
+    yield root, Ending(chain, (*chain.members[:-1], replace(chain.host, to_root=to_root)))
+
+
+def _waits_for_itself(root: Stage, chain: Chain, formulas: Mapping[Stage, Formula]) -> bool:
+    """Whether the launch would need a stage outside it, which in turn needs one of its reductions."""
+    members = {root.schedule[member.name] for member in chain.members} | {root}
+    waiting: set[Stage] = set()
+    for stage, formula in formulas.items():
+        if stage not in members and any(reads(formula, other) for other in members | waiting):
+            waiting.add(stage)
+    return any(reads(formulas[member], other) for member in members for other in waiting)
+
+
+def _chain_of(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
     """Raises ScheduleError, with the reason, if there is one that cannot be repaired."""
     formula = formulas[host]
     if formula.combiner != "add" or len(formula.reduce_axes) != 1 or formula.reduce_axes[0].extent < 2:
@@ -149,11 +211,3 @@ def _lengths(formula: Formula) -> list[int]:
 def _read_by(reader: Formula, stage: Stage, formula: Formula) -> dict[Var, Var] | None:
     own = [load for load in reader.loads if load.source is stage.tensor]
     return axis_map(own[0], formula, reader.reduce_axes) if len(own) == 1 else None
-
-
-def obstacle(host: Stage, formulas: Mapping[Stage, Formula]) -> str | None:
-    try:
-        find_chain(host, formulas)
-    except ScheduleError as error:
-        return error.cause
-    return None

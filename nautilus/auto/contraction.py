@@ -5,20 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nautilus.auto.loops import accumulator_of, arrange, cut, gather, pick
 from nautilus.auto.rows import finish_parts
-from nautilus.auto.rule import (
-    Choice,
-    Group,
-    Knobs,
-    Rule,
-    accumulator_of,
-    arrange,
-    ceil_div,
-    cut,
-    gather,
-    pick,
-    powers_of_two,
-)
+from nautilus.auto.rule import Choice, Group, Knobs, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import Contraction, contiguous_axis, largest_read, mapped, row_is_aligned, size
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Load

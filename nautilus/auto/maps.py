@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from nautilus.auto.rule import Group, Knobs, Member, Rule, arrange, ceil_div, cut, gather, pick, powers_of_two
+from nautilus.auto.loops import arrange, cut, gather, pick
+from nautilus.auto.rule import Group, Knobs, Member, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import contiguous_axis, is_plain, size
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load

@@ -84,13 +84,12 @@ def _share_an_axis(one: Formula, other: Formula) -> bool:
 
 
 def _why_apart(stage: Stage, formula: Formula, needed: Stage, options: Options) -> str:
-    allowed = options.allows("fusion") and options.allows("reduction_fusion") and not options.strict
     reason = _UNCHAINED
     if size(formula.reduce_axes) <= LONGEST_KEPT_ROW and size(formula.axes) == needed.tensor.size:
         reason = "a row is short enough to be read once and kept, or its scores are needed elsewhere"
-    return (
-        f"{stage.name} waits for {needed.name}: {reason if allowed else 'reduction fusion is switched off'}."
-    )
+    if not options.allows_chains:
+        reason = "reduction fusion is switched off"
+    return f"{stage.name} waits for {needed.name}: {reason}."
 
 
 def notes(outputs: Tensor | Iterable[Tensor], target: Target, options: Options | None = None) -> list[str]:

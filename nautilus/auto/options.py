@@ -1,7 +1,9 @@
 """What the user allows the auto-scheduler."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nautilus.errors import ArgumentError
 
@@ -40,3 +42,10 @@ class Options:
     def allows(self, feature: str) -> bool:
         assert feature in FEATURES
         return feature not in self.disable
+
+    @property
+    def allows_chains(self) -> bool:
+        return self.allows("fusion") and self.allows("reduction_fusion") and not self.strict
+
+    def without(self, *features: str) -> Options:
+        return replace(self, disable=(*self.disable, *features))

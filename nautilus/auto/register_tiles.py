@@ -15,7 +15,8 @@ from __future__ import annotations
 import math
 
 from nautilus.auto.contraction import ContractionRule, Frame, Side, repack, store_along
-from nautilus.auto.rule import Group, Knobs, arrange, ceil_div, cut, gather, pick, powers_of_two
+from nautilus.auto.loops import arrange, cut, gather, pick
+from nautilus.auto.rule import Group, Knobs, ceil_div, powers_of_two
 from nautilus.auto.structure import Contraction, is_plain, size
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Load, Op, loads

@@ -8,20 +8,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from nautilus.auto.chains import Chain
+from nautilus.auto.loops import accumulator_of, arrange, cut, gather
 from nautilus.auto.maps import element_bytes, streaming_guess
 from nautilus.auto.relations import readers_of
-from nautilus.auto.rule import (
-    Choice,
-    Group,
-    Knobs,
-    Rule,
-    accumulator_of,
-    arrange,
-    ceil_div,
-    cut,
-    gather,
-    powers_of_two,
-)
+from nautilus.auto.rule import Choice, Group, Knobs, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import largest_read, size
 from nautilus.errors import ScheduleError
 from nautilus.ir import expr

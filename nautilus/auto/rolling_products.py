@@ -10,8 +10,9 @@ from abc import abstractmethod
 
 from nautilus.auto.chains import WIDEST, Chain
 from nautilus.auto.contraction import Side, side_of, store_along
+from nautilus.auto.loops import arrange, cut, gather, pick
 from nautilus.auto.rolling import ChainRule, Finisher, Pass
-from nautilus.auto.rule import Group, Knobs, arrange, ceil_div, cut, gather, pick, powers_of_two
+from nautilus.auto.rule import Group, Knobs, ceil_div, powers_of_two
 from nautilus.auto.structure import Contraction, size
 from nautilus.auto.tensor_cores import instructions_for, operand_type, store_result
 from nautilus.ir import dtypes

@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nautilus.auto.loops import arrange, cut, gather, pick
 from nautilus.auto.maps import element_bytes, streaming_guess
-from nautilus.auto.rule import Group, Knobs, Member, Rule, arrange, ceil_div, cut, gather, pick, powers_of_two
+from nautilus.auto.rule import Group, Knobs, Member, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import contiguous_axis, is_plain, largest_read, size
 from nautilus.ir import expr
 from nautilus.ir.expr import Load
@@ -170,7 +171,7 @@ def finish_parts(schedule: Schedule, group: Group) -> None:
     def refreshed(member: Member) -> Member:
         return replace(member, formula=formulas[schedule[member.name]])
 
-    options = replace(group.options, disable=(*group.options.disable, "split"))
+    options = group.options.without("split")
     rule = RowRule(
         replace(
             group, root=refreshed(group.root), inside=tuple(map(refreshed, group.inside)), options=options

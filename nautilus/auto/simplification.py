@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 
-from nautilus.auto.chains import LONGEST_KEPT_ROW, WIDEST
+from nautilus.auto.chains import LONGEST_KEPT_ROW, WIDEST, find_endings
 from nautilus.auto.options import Options
 from nautilus.auto.relations import contraction_before, may_join, readers_of
-from nautilus.auto.structure import Contraction, size
+from nautilus.auto.structure import Contraction, hidden_groups, size
 from nautilus.errors import ScheduleError
 from nautilus.ir import dtypes, expr
 from nautilus.schedule import Schedule, Stage
@@ -23,6 +23,12 @@ _GLANCE = 32  # times fewer elements than there are
 
 
 def simplify(schedule: Schedule, options: Options) -> None:
+    _tidy(schedule, options)
+    while _regroup(schedule):
+        _tidy(schedule, options)
+
+
+def _tidy(schedule: Schedule, options: Options) -> None:
     _inline(schedule)
     for stage, formula in schedule.expanded().items():
         if (found := common_factor(formula)) and not options.strict:
@@ -31,9 +37,20 @@ def simplify(schedule: Schedule, options: Options) -> None:
             if Contraction.of(formula) or any(schedule.producer(load.source) for load in expr.loads(held)):
                 schedule.factor_out(stage)
     _inline(schedule)
-    if options.allows("reduction_fusion") and not options.strict:
+    if options.allows_chains:
         _round_late(schedule)
         _recompute_glances(schedule)
+
+
+def _regroup(schedule: Schedule) -> bool:
+    """A reduction that is a contraction within each group of an axis, and in no chain, becomes one."""
+    for stage, formula in (formulas := schedule.expanded()).items():
+        if found := hidden_groups(formula):
+            endings = (ending for own in find_endings(formulas).values() for ending in own)
+            if not any(stage.name in ending.names for ending in endings):
+                schedule.regroup(stage, *found)
+                return True
+    return False
 
 
 def _round_late(schedule: Schedule) -> None:
@@ -108,10 +125,9 @@ def _outgrows_its_readers(stage: Stage, formulas: Mapping[Stage, Formula]) -> bo
 
 def _is_better_as_epilogue(stage: Stage, formulas: Mapping[Stage, Formula]) -> bool:
     """Between two contractions it is computed once at the end of the first, not once a tile in the second."""
-    before = contraction_before(stage, formulas)
     after = [found for reader in readers_of(stage, formulas) if (found := Contraction.of(formulas[reader]))]
-    if not (before and after):
+    before = contraction_before(stage, formulas) if after else None
+    if not before:
         return False
-    return (
-        max(size(before.formula.reduce_axes), min(after[0].shape[:2])) > WIDEST
-    )  # else they can be one chain
+    could_be_one_chain = max(size(before.formula.reduce_axes), min(after[0].shape[:2])) <= WIDEST
+    return not could_be_one_chain

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,13 +15,14 @@ from nautilus.auto.options import Options
 from nautilus.auto.rule import Choice, Knobs, Rule
 from nautilus.errors import ArgumentError, LimitError, ScheduleError
 from nautilus.ir.tensor import Tensor, in_order
+from nautilus.ir.thread import Module
 from nautilus.lower import lower
 from nautilus.schedule import Schedule
 from nautilus.target import Target, by_name
 
 Point = dict[str, Choice]
 _STARTS = 32
-_WEIGHED_FOR_DEFAULT = 8
+_STARTS_WEIGHED, _STAGES_WEIGHED = 8, 200  # for the default; the second bounds the time spent lowering
 
 
 class Space:
@@ -90,21 +92,31 @@ class Space:
         return list(self._side_by_side([rule.best_guesses(_STARTS) for rule in self.rules]))
 
     def default(self) -> Point:
-        """The start that the cost model likes best."""
-        weighed = list(itertools.islice(self._lowering(self.starts()), _WEIGHED_FOR_DEFAULT))
-        return min(weighed, key=lambda pair: pair[1])[0] if weighed else self.starts()[0]
+        """The start that the cost model likes best. Of a long program, fewer are weighed."""
+        starts, stages = self.starts(), len(self.begin().stages)
+        count = min(max(_STAGES_WEIGHED // stages, 1), _STARTS_WEIGHED)
+        times = [
+            (estimate(module, self.target).time_us, point)
+            for point, _, module in itertools.islice(self._lowered(starts), count)
+        ]
+        return min(times, key=lambda pair: pair[0])[1] if times else starts[0]
 
-    def _lowering(self, points: Iterable[Point]) -> Iterator[tuple[Point, float]]:
-        """The points that lower, with their estimated times."""
+    def sample_schedules(self, count: int, seed: int = 0) -> list[Schedule]:
+        """Distinct schedules that lower; fewer than `count` if there are no more."""
+        found: dict[str, Schedule] = {}
+        for _, schedule, _ in self._lowered(self.sample(2 * count + 4, seed)) if count else ():
+            found.setdefault(schedule.to_python(), schedule)
+            if len(found) == count:
+                break
+        return list(found.values())
+
+    def _lowered(self, points: Iterable[Point]) -> Iterator[tuple[Point, Schedule, Module]]:
+        """Leaves out the points that do not lower."""
         args = [tensor for tensor in in_order(self.outputs) if tensor.body is None] + list(self.outputs)
         for point in points:
-            try:
-                yield (
-                    point,
-                    estimate(lower(self.schedule(point), args, self.target).module, self.target).time_us,
-                )
-            except (LimitError, ScheduleError):
-                continue
+            with contextlib.suppress(LimitError, ScheduleError):
+                schedule = self.schedule(point)
+                yield point, schedule, lower(schedule, args, self.target).module
 
     def _side_by_side(self, lists: Sequence[Sequence[Knobs]]) -> Iterator[Point]:
         for number in range(max(map(len, lists), default=1)):
@@ -152,11 +164,4 @@ def sample_schedules(
         raise ArgumentError(f"count must be a whole number, at least 0, not {count!r}.")
     if not isinstance(seed, Integral | int):
         raise ArgumentError(f"seed must be a whole number, not {seed!r}.")
-    space = Space(outputs, target, Options(tf32, strict, disable))
-    found: dict[str, Schedule] = {}
-    for point, _ in space._lowering(space.sample(2 * count + 4, int(seed))) if count else ():
-        schedule = space.schedule(point)
-        found.setdefault(schedule.to_python(), schedule)
-        if len(found) == count:
-            break
-    return list(found.values())
+    return Space(outputs, target, Options(tf32, strict, disable)).sample_schedules(int(count), int(seed))

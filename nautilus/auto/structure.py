@@ -31,13 +31,15 @@ class Contraction:
 
     @staticmethod
     def of(formula: Formula) -> Contraction | None:
+        if size(formula.reduce_axes) < _LEAST_REUSE or formula.where is expr.FALSE:
+            return None
         operands = [load for load in expr.loads(formula.term) if load.vars & set(formula.reduce_axes)]
         groups: dict[frozenset[Load], tuple[Var, ...]] = {}
         for axis in formula.axes:
             if users := frozenset(load for load in operands if axis in load.vars):
                 groups[users] = (*groups.get(users, ()), axis)
         pairs = [(groups[one], groups[other]) for one in groups for other in groups if not one & other]
-        if not pairs or size(formula.reduce_axes) < _LEAST_REUSE or formula.where is expr.FALSE:
+        if not pairs:
             return None
         rows, columns = max(
             pairs, key=lambda pair: (size(pair[0] + pair[1]), formula.axes.index(pair[1][-1]))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from nautilus.auto.contraction import ContractionRule, Side, store_along
+from nautilus.auto.loops import arrange, cut, gather
 from nautilus.auto.options import Options
-from nautilus.auto.rule import Group, Knobs, arrange, ceil_div, cut, gather, powers_of_two
+from nautilus.auto.rule import Group, Knobs, ceil_div, powers_of_two
 from nautilus.auto.structure import Contraction, size
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load

@@ -1,0 +1,64 @@
+"""Which reductions and outputs join a stage's launch, where no chain of reductions ends in it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from nautilus.auto.companions import find_companions
+from nautilus.auto.relations import contraction_before, may_join, read_alike, readers_of, stored_together
+from nautilus.auto.rule import Member
+from nautilus.auto.structure import Contraction, contiguous_axis, largest_read, size
+from nautilus.schedule import Stage
+from nautilus.schedule.formula import Formula
+from nautilus.target import Target
+
+_LONGEST_FUSED_ROW = 32_768  # when there are too few rows to fill the GPU
+
+
+def members_with(
+    root: Stage,
+    loose: Sequence[Stage],
+    formulas: Mapping[Stage, Formula],
+    target: Target,
+    taken: Collection[str],
+) -> tuple[list[Member], list[Member]]:
+    """The reductions that are computed inside the root's launch, and those of `loose` that it stores too."""
+    free = [stage for stage in loose if not contraction_before(stage, formulas)]
+    found = list(find_companions(root, free, formulas)) if free else []
+    whole = [member for member in found if size(member.formula.axes) == root.tensor.size]
+    for companions in whole, []:
+        if not formulas[root].combiner and (before := contraction_before(root, formulas, companions)):
+            return [before], companions
+    inside = _over_same_rows(root, formulas, target, found, taken)
+    rows = set(inside[0].to_root.values()) if inside else None
+    if all(member in whole or set(member.formula.axes) == rows for member in found):
+        return inside, found
+    return _over_same_rows(root, formulas, target, whole, taken), whole
+
+
+def _over_same_rows(
+    root: Stage,
+    formulas: Mapping[Stage, Formula],
+    target: Target,
+    companions: Sequence[Member],
+    taken: Collection[str],
+) -> list[Member]:
+    """The reductions over the same rows that only the root, its companions or one another read."""
+    joined, members = stored_together(root, formulas, companions), list[Member]()
+    rows = set(joined[root]) if formulas[root].combiner else None
+    for stage, formula in reversed(list(formulas.items())[: list(formulas).index(root)]):
+        is_free = stage.name not in taken and may_join(stage) and readers_of(stage, formulas)
+        if not (formula.combiner and is_free) or Contraction.of(formula):
+            continue
+        to_root = read_alike(stage, formulas, joined)
+        if not to_root or rows not in (None, set(to_root.values())):
+            continue
+        alone = size(to_root) == root.tensor.size and not members and not formulas[root].combiner
+        longest = max(size(formula.reduce_axes), root.tensor.size // size(to_root))
+        lengths = [size(formulas[other].reduce_axes) for other in joined]
+        across = contiguous_axis(largest_read(formula.term)) in formula.axes  # then a warp takes many rows
+        teams = size(to_root) // (target.warp_size if across else 1)
+        if alone or teams >= target.sm_count // 2 or max(longest, *lengths) <= _LONGEST_FUSED_ROW:
+            joined[stage], rows = to_root, set(to_root.values())
+            members.insert(0, Member(stage.name, formula, to_root))
+    return members
