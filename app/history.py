@@ -72,7 +72,7 @@ class History:
     @property
     def kind(self) -> str:
         """Estimated, measured or recorded."""
-        return self.run.timing_label.partition(" ")[0]
+        return self.run.timing_kind
 
     @property
     def title(self) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 import streamlit as st
 
 ROOT = Path(__file__).resolve().parents[1]  # the checkout, or the bundle of an installed package
-if str(ROOT) not in sys.path:
+if "app" not in sys.modules:  # first on the path, since the name is a common one
     sys.path.insert(0, str(ROOT))
 
 from app import state, theme, widgets  # noqa: E402

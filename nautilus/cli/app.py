@@ -57,7 +57,8 @@ def server_command(host: str, port: int, browser: bool) -> list[str]:
     if _is_loopback(host):  # or a web page could reach the studio through a name that it points here
         settings += [("server.allowedHosts", name) for name in dict.fromkeys([*_LOOPBACK_NAMES, host])]
     flags = [f"--{name}={str(value).lower()}" for name, value in settings]
-    return [sys.executable, "-m", "streamlit", "run", str(script), *flags]
+    # With -P, no file of the current folder, such as an app.py, takes the place of a module.
+    return [sys.executable, "-P", "-m", "streamlit", "run", str(script), *flags]
 
 
 def _has_screen() -> bool:

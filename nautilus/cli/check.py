@@ -36,7 +36,7 @@ def check(
     quick: stability.Quick = False,
     as_json: subject.Json = False,
 ) -> None:
-    """Check a kernel in the emulator, the compiler and on the GPU, and report on its stability."""
+    """Check that a kernel is right, and report on its stability."""
     from nautilus.lower import lower
 
     given = subject.load_subject(file, size, target, tf32, strict, disable)

@@ -37,12 +37,12 @@ def export(
         with contextlib.suppress(OSError):
             if output.samefile(source):
                 raise ArgumentError(f"The kernel would overwrite {source}.", "Name another file after -o.")
-    if output.suffix in _NEVER_KERNELS and output.exists():
+    if output.suffix.lower() in _NEVER_KERNELS and output.exists():
         raise ArgumentError(f"The kernel would overwrite {output}.", "Name a .cu file after -o.")
     given = subject.load_subject(file, size, target, tf32, strict, disable)
     chosen = given.choose_schedule(schedule)
     kernel = build(chosen.schedule, given.program.args, given.target, name or given.kernel_name)
-    run = chosen.run
+    run = None if chosen.time_us is None else chosen.run
     text = kernel.standalone(output.name, f"{run.best_us:,.1f} us, {run.timing_label}." if run else None)
     write_file(output, text.encode(), replace=True)
     prefix = ascii_name(kernel.name)  # which is not the given name, if C++ would not take that

@@ -12,6 +12,7 @@ from nautilus.cli.output import read_file, say, say_json, say_table, write_file
 from nautilus.cli.reports import report_run, run_json
 from nautilus.cli.subject import Cluster, Json
 from nautilus.cli.tune import Detach, TimeLimit, carry_out
+from nautilus.errors import ArgumentError
 
 if TYPE_CHECKING:
     from nautilus.tuning import Run
@@ -30,7 +31,9 @@ def runs(context: typer.Context, as_json: Json = False) -> None:
     """List the stored runs, or act on one."""
     from nautilus.tuning import Store
 
-    if context.invoked_subcommand:
+    if action := context.invoked_subcommand:
+        if as_json:
+            raise ArgumentError(f"--json stands before {action}, where it has no effect.", "Put it last.")
         return
     stored = Store().runs()
     if as_json:
@@ -46,18 +49,8 @@ def _row(run: Run) -> list[object]:
     sizes = " ".join(f"{name}={value}" for name, value in run.problem.sizes.items())
     best = "" if run.best_us is None else f"{run.best_us:,.1f}"
     started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.created))
-    timing = run.timing_label.split()[0]
-    return [
-        run.id,
-        run.problem.title,
-        sizes,
-        run.problem.target,
-        run.status,
-        run.trials,
-        best,
-        timing,
-        started,
-    ]
+    title, target = run.problem.title, run.problem.target
+    return [run.id, title, sizes, target, run.status, run.trials, best, run.timing_kind, started]
 
 
 @commands.command()

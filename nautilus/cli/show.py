@@ -36,6 +36,8 @@ def show(
     from nautilus.tuning import options_of
     from nautilus.tuning.workshop import Workshop
 
+    if cuda and level:
+        raise ArgumentError("--cuda stands for --level cuda.", "Give one of the two.")
     given = subject.load_subject(file, size, target, tf32, strict, disable)
     chosen = given.choose_schedule(schedule)
     if level := "cuda" if cuda else level:

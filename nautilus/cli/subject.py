@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 
 CLUSTER_VARIABLE = "NAUTILUS_CLUSTER"
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A formula in the notation (.nt).")]
+File = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A formula in the notation (.nt), or a sample such as gemm.")
+]
 Sizes = Annotated[
     list[str] | None, typer.Option("--size", metavar="M=512", help="Override a constant. Repeatable.")
 ]
@@ -48,6 +51,7 @@ Cluster = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _MOST_SCHEDULE_BYTES = 2**20
+_OTHER_CODE = "whose time no longer holds, since the compiler has changed"
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Chosen:
     kind: str  # "hand-written", "stored" or "default"
     description: str
     run: Run | None = None
+    time_us: float | None = None  # the run's, if that is of the code which the schedule now gives
 
     def to_json(self) -> dict[str, object]:
         return {"schedule": self.kind, "run": self.run and self.run.id, "steps": self.schedule.to_python()}
@@ -102,11 +107,10 @@ class Subject:
             return Chosen(self.read_schedule(path), "hand-written", f"the schedule in {path}")
         try:
             if stored := best_stored(self.program, self.target, self.options):
-                run = stored.run
-                description = (
-                    f"the best stored schedule (run {run.id}, {run.best_us:,.1f} µs, {run.timing_label})"
-                )
-                return Chosen(stored.schedule, "stored", description, run)
+                run, time_us = stored.run, stored.run.best_us if stored.same_code else None
+                timing = _OTHER_CODE if time_us is None else f"{time_us:,.1f} µs, {run.timing_label}"
+                description = f"the best stored schedule (run {run.id}, {timing})"
+                return Chosen(stored.schedule, "stored", description, run, time_us)
         except StoreError as error:
             complain(f"warning: {error}")
         options = self.options
@@ -131,10 +135,9 @@ def load_subject(
     cluster: str | None = None,
 ) -> Subject:
     from nautilus.auto import Options
-    from nautilus.lang import read_program
     from nautilus.target import by_name
 
-    program = read_program(file, dict(map(_size, _listed(sizes))))
+    program = _read_formula(file, dict(map(_size, _listed(sizes))))
     options = Options(tf32, strict, tuple(_listed(disable)))
     if cluster is None:
         gpu = by_name(target)
@@ -143,6 +146,18 @@ def load_subject(
 
         gpu = cluster_target(cluster, target)
     return Subject(file, program, gpu, options)
+
+
+def _read_formula(file: Path, sizes: dict[str, int | float]) -> Program:
+    """A bare name that is no file is that of a sample, since an installed package has no sample_ops/."""
+    from nautilus import lang
+
+    if not re.fullmatch(r"\w+", str(file)) or os.path.lexists(file):
+        return lang.read_program(file, sizes)
+    texts = {sample.name: sample.text for sample in lang.samples()}
+    if str(file) not in texts:
+        raise ArgumentError(f"There is no file or sample {file}.", f"The samples are {', '.join(texts)}.")
+    return lang.parse(texts[str(file)], **sizes)
 
 
 def _listed(values: list[str] | None) -> list[str]:

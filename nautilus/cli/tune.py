@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 TimeLimit = Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop after this long in all.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Run in the background, and return at once.")]
 
-_DEFAULT_TRIALS, _TRIALS_UNDER_A_TIME_LIMIT = 256, 5000
+_TRIALS_UNDER_A_TIME_LIMIT = 5000
 _SECONDS_BETWEEN_LINES = 5
 
 
@@ -49,7 +49,7 @@ def tune(
 
     given = subject.load_subject(file, size, target, tf32, strict, disable, cluster)
     if trials is None:
-        trials = _DEFAULT_TRIALS if time_limit is None else _TRIALS_UNDER_A_TIME_LIMIT
+        trials = Plan.trials if time_limit is None else _TRIALS_UNDER_A_TIME_LIMIT
     hand_written = given.read_schedule(schedule).to_json() if schedule else None
     plan = Plan(trials, time_limit, seed, strategy, hand_written)
     store = Store()

@@ -30,10 +30,6 @@ class Encoding:
         self._raw: Floats = np.empty((0, 0))
         self._points: Floats | None = None
 
-    @property
-    def columns(self) -> list[Column]:
-        return list(self._positions)
-
     def extend(self, rows: Sequence[Mapping[str, Any]]) -> None:
         if not rows:
             return

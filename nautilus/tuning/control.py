@@ -88,13 +88,6 @@ def detach(store: Store, run: Run, cluster: str | None = None) -> Run:
     return run
 
 
-def start(store: Store, problem: Problem, plan: Plan, cluster: str | None = None) -> Run:
-    """A new run in the background."""
-    with open_site(cluster) as site:
-        run = create(store, problem, plan, site)
-    return detach(store, run, cluster)
-
-
 def resume(
     store: Store,
     run_id: int,

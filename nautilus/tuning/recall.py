@@ -6,13 +6,15 @@ import contextlib
 from dataclasses import dataclass
 
 from nautilus.auto import Options
-from nautilus.errors import ScheduleError
+from nautilus.errors import LimitError, ScheduleError
 from nautilus.ir.tensor import Program
+from nautilus.lower import lower
 from nautilus.schedule import Schedule
 from nautilus.target import Target
 from nautilus.tuning.problem import pose, replay
 from nautilus.tuning.records import Knobs, Run
 from nautilus.tuning.store import Store
+from nautilus.tuning.workshop import code_digest
 
 _RELATIVES, _HINTS_EACH = 3, 2
 
@@ -20,7 +22,8 @@ _RELATIVES, _HINTS_EACH = 3, 2
 @dataclass(frozen=True)
 class Stored:
     schedule: Schedule
-    run: Run  # its `best_us` and `timing_label` are the schedule's
+    run: Run
+    same_code: bool  # False where the compiler has changed since, so that the run's time is of other code
 
 
 def best_stored(
@@ -32,8 +35,10 @@ def best_stored(
     runs = [run for run in store.runs(like=problem) if run.problem.key == problem.key]
     for run in sorted(runs, key=lambda run: (run.gpu is None, run.best_us or 0)):
         if run.best_trial is not None:
-            with contextlib.suppress(ScheduleError):  # a run file may hold steps that this release lacks
-                return Stored(replay(problem, store.trace(run.id, run.best_trial), program), run)
+            with contextlib.suppress(ScheduleError, LimitError):  # it may come from another release
+                schedule = replay(problem, store.trace(run.id, run.best_trial), program)
+                digest = code_digest(lower(schedule, program.args, target).module, target)
+                return Stored(schedule, run, digest == store.trial(run.id, run.best_trial).digest)
     return None
 
 

@@ -147,11 +147,15 @@ class Run:
         return "estimated" if self.gpu is None else "measured"
 
     @property
+    def timing_kind(self) -> Literal["measured", "recorded", "estimated"]:
+        """Like `timing`, but what was measured elsewhere is recorded."""
+        return "recorded" if self.loaded and self.gpu is not None else self.timing
+
+    @property
     def timing_label(self) -> str:
         """What its times are, to stand beside any of them."""
-        if self.gpu is None:
-            return f"estimated for {self.problem.target}"
-        return f"{'recorded' if self.loaded else 'measured'} on {self.gpu}"
+        place = f"for {self.problem.target}" if self.gpu is None else f"on {self.gpu}"
+        return f"{self.timing_kind} {place}"
 
     @property
     def summary(self) -> str:

@@ -118,7 +118,12 @@ def _connect(address: str) -> Any:
     except ImportError as error:
         install = "Run pip install '.[cluster]' in the checkout, or add [cluster] to what you installed."
         raise ClusterError("Tuning on a cluster needs Dask, which is not installed.", install) from error
+    # In two steps, since a client that refused its address must be closed too, or it holds up the exit.
+    client = distributed.Client.__new__(distributed.Client)
     try:
-        return distributed.Client(address.strip(), timeout=_CONNECTING_SECONDS, set_as_default=False)
+        client.__init__(address.strip(), timeout=_CONNECTING_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
+        with contextlib.suppress(Exception):
+            client.close()
         raise ClusterError(f"No Dask scheduler answers at {address}: {error}.", remedy) from error
+    return client

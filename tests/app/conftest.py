@@ -3,7 +3,6 @@
 Set NAUTILUS_SCREENSHOTS to a folder to keep the pictures that the tests take.
 """
 
-import os
 import shutil
 import socket
 import subprocess
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from nautilus.tuning.children import child_environment
 from tests.app.browsing import Visitor
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -33,11 +33,13 @@ def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("studio")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "nautilus", "app", "--port", str(port), "--no-browser"]
+    command = [sys.executable, "-P", "-m", "nautilus", "app", "--port", str(port), "--no-browser"]
     log = home / "server.log"
+    for name in ("app.py", "streamlit.py"):
+        (home / name).write_text("raise SystemExit('a file of the user was imported')")
     with log.open("w") as output:
-        environment = os.environ | {"NAUTILUS_HOME": str(home)}
-        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output)
+        environment = child_environment() | {"NAUTILUS_HOME": str(home)}
+        process = subprocess.Popen(command, cwd=home, env=environment, stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + 120
         while not is_listening(port):

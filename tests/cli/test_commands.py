@@ -122,7 +122,7 @@ def test_a_run_is_tuned_exported_resumed_carried_elsewhere_and_deleted(nautilusc
     assert tuned["best_us"] > 0
     assert BY_HAND in nautilusc("runs", "show", 1, "--trial", 1).out
     exported = nautilusc("export", "product.nt", "-o", "out.cu", "--name", "mine", *ABSENT)
-    assert "stored schedule (run 1" in exported.out
+    assert f"stored schedule (run 1, {tuned['best_us']:,.1f} µs, estimated" in exported.out
     assert "mine_launch" in Path("out.cu").read_text()
     assert (
         nautilusc("export", "product.nt", "-o", "out.cu", "--size", "M=8", *ABSENT, "--json").json["run"]
@@ -178,6 +178,9 @@ def test_ctrl_c_at_a_terminal_prints_the_best_so_far(nautilusc):
     ("arguments", "message"),
     [
         ("show missing.nt", "Cannot read missing.nt"),
+        ("show missing", "The samples are"),
+        ("show product.nt --cuda --level ptx", "one of the two"),
+        ("runs --json show 1", "Put it last"),
         ("show .", "Cannot read"),
         ("show broken.nt", "line 2"),
         ("show product.nt --size M", "--size M=512"),
@@ -215,6 +218,23 @@ def test_export_tells_the_names_that_it_really_used(nautilusc):
     done = nautilusc("export", "product.nt", "-o", "out.cu", "--name", "my gemm")
     assert "my_gemm_launch" in done.out
     assert "cudaError_t my_gemm_launch(" in Path("out.cu").read_text()
+
+
+def test_a_sample_is_found_by_its_name_unless_a_file_has_that(nautilusc):
+    assert "A: float32[8, 4096]" in nautilusc("show", "gemm", "--size", "M=8", "--json").json["formula"]
+    Path("gemm").write_text(PRODUCT)
+    assert "A: float32[8, 16]" in nautilusc("show", "gemm", "--size", "M=8", "--json").json["formula"]
+
+
+def test_export_gives_no_time_that_is_of_other_code(nautilusc):
+    saved = json.loads((Path(__file__).parents[1] / "tuning/fixtures/format_1.json").read_text())
+    saved["run"]["gpu"], saved["trials"][0]["digest"] = "An old GPU", "of other code"
+    Path("run.json").write_text(json.dumps(saved))
+    assert "recorded on An old GPU" in nautilusc("runs", "load", "run.json").out
+    export = ["export", "gemm", "--size", "M=128,N=128,K=64", "--target", "h100", "-o", "out.cu"]
+    assert "stored schedule (run 1, whose time no longer holds" in nautilusc(*export).out
+    assert "An old GPU" not in Path("out.cu").read_text()
+    assert nautilusc(*export, "--json").json.items() >= {"run": 1, "best_us": None}.items()
 
 
 def test_export_spares_another_formula(nautilusc):

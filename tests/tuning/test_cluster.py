@@ -301,12 +301,18 @@ def test_a_cluster_that_cannot_be_used_is_named(lab, monkeypatch):
     monkeypatch.setattr(roster, "_CONNECTING_SECONDS", 1)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        for address in (f"127.0.0.1:{deaf.getsockname()[1]}", "smoke://127.0.0.1"):
-            with pytest.raises(ClusterError, match="No Dask scheduler answers"):
-                nt.AutoScheduler(cluster=address)
+        with pytest.raises(ClusterError, match="No Dask scheduler answers"):
+            nt.AutoScheduler(cluster=f"127.0.0.1:{deaf.getsockname()[1]}")
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(ClusterError, match=r"\[cluster\]"):
         nt.AutoScheduler(cluster=lab.address)
+
+
+def test_a_mistyped_address_ends_the_command_with_one_line():
+    command = [sys.executable, "-m", "nautilus", "tune", "gemm", "--cluster", "smoke://127.0.0.1"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and "No Dask scheduler answers" in line
 
 
 @pytest.mark.gpu

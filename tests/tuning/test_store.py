@@ -263,6 +263,9 @@ def test_the_best_stored_schedule_is_measured_if_any_is(store, product):
     add_run(store, product(), [9.0], gpu="NVIDIA H100")
     wanted = add_run(store, product(), [5.0], gpu="NVIDIA H100")
     add_run(store, product(), [2.0], gpu="NVIDIA H100", trace=[{"primitive": "from_the_future"}])
+    unplaced = {"primitive": "cache_read", "stage": None, "arguments": ["A", "shared", ["C"]], "options": {}}
+    assert tuning.replay(product(), [unplaced]).trace  # only the lowering refuses it
+    add_run(store, product(), [3.0], gpu="NVIDIA H100", trace=[unplaced])
     program = lang.parse(product().text.replace("# sizes", "# another comment"))
     stored = tuning.best_stored(program, cuda("h100"))
     assert stored.run == wanted

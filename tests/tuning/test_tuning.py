@@ -72,7 +72,7 @@ import os
 from nautilus import lang, target, tuning
 os.chdir({str(tmp_path)!r})
 problem = tuning.pose(lang.parse({product().text!r}), target.cuda({ABSENT!r}))
-tuning.start(tuning.Store(), problem, tuning.Plan(2))
+tuning.detach(tuning.Store(), tuning.create(tuning.Store(), problem, tuning.Plan(2)))
 os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", starter]).returncode == -9
