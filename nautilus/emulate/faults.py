@@ -70,8 +70,8 @@ _REMEDIES: dict[Kind, str] = {
     "must wait for it; other threads need a barrier after that wait.",
     "unordered write": "Warps run in no fixed order, so that write may not have happened yet. A barrier "
     "belongs between the two, after any proxy fence.",
-    "no proxy fence": "wgmma and the copy engine reach shared memory by a path of their own, and may see old "
-    "data. Each writer needs a proxy fence after its writes have landed, and then a barrier.",
+    "no proxy fence": "wgmma and the copy engine reach shared memory by a path of their own, and may "
+    "overtake a thread. It needs a proxy fence after its accesses, and then a barrier or a signal.",
     "no wgmma fence": "Tensor cores use registers in the background, and may overtake ordinary instructions. "
     "A wgmma fence that names these registers belongs between the two.",
     "registers in flight": "The registers belong to the tensor cores until the wgmma has been committed, and "

@@ -153,10 +153,10 @@ class Ledger:
 
     def proxy_fence(self, mask: Mask, origin: Origin) -> None:
         assert self.timeline
+        threads = self.batch.active(self.batch.lanes, mask)
+        self.timeline.fence_reads(threads, origin)
         cells = np.flatnonzero(self.unfenced != _NOBODY)
-        cells = cells[
-            np.isin(self.unfenced[cells] >> _ORIGIN_BITS, self.batch.active(self.batch.lanes, mask))
-        ]
+        cells = cells[np.isin(self.unfenced[cells] >> _ORIGIN_BITS, threads)]
         self._write_again(self.timeline, cells, origin)
         self.unfenced[cells] = _NOBODY
 

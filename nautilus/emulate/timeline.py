@@ -79,6 +79,7 @@ class Timeline:
         # The time of each agent's last access to each chunk.
         self.reads = np.zeros((-(-launch.shared_bytes // CHUNK_BYTES), agents), np.int32)
         self.writes = np.zeros_like(self.reads)
+        self.unfenced_reads = np.zeros((len(self.reads), self.warps), bool)
         self.origins = [NOWHERE]  # of what happened at each time
 
     def column(self, agent: Agent, number: Value) -> Value:
@@ -104,6 +105,14 @@ class Timeline:
         known[:, self.warps_of(role)] = len(self.origins)
         self._check(touch, writing, known)
         self.stamp(self.writes if writing else self.reads, touch.chunks, touch.threads, touch.origin)
+        if not writing:
+            self.unfenced_reads[touch.chunks, touch.threads // self.warp_size] = True
+
+    def fence_reads(self, threads: Value, origin: Origin) -> None:
+        """For the copy engine, a warp's reads end only when all its threads have passed a proxy fence."""
+        whole = np.bincount(threads // self.warp_size, minlength=self.warps) == self.warp_size
+        chunks, warps = np.nonzero(self.unfenced_reads & whole)
+        self.reads[chunks, warps], self.unfenced_reads[chunks, warps] = self.tick(origin), False
 
     def stamp(self, history: Value, chunks: Value, threads: Value, origin: Origin) -> None:
         history[chunks, threads // self.warp_size] = self.tick(origin)
@@ -111,6 +120,11 @@ class Timeline:
     def in_background(self, touch: Touch, writing: bool, issuers: slice, columns: Value) -> None:
         """An access that the agents in `columns` make once all the `issuers` have asked for it."""
         self._check(touch, writing, self.known[issuers].min(axis=0))
+        if writing and (unfenced := self.unfenced_reads[touch.chunks]).any():
+            entry, warp = divmod(int(unfenced.argmax()), self.warps)
+            why = f"which warp {warp} has read with no proxy fence since"
+            read = self.origins[self.reads[touch.chunks[entry], warp]]
+            raise touch.fault(self.batch, "no proxy fence", entry, why, read)
         (self.writes if writing else self.reads)[touch.chunks[:, None], columns] = self.tick(touch.origin)
 
     def _check(self, touch: Touch, writing: bool, known: Value) -> None:

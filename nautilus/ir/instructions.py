@@ -99,7 +99,7 @@ class GroupWait(Instruction):
 
 @dataclass(frozen=True)
 class ProxyFence(Instruction):
-    """fence.proxy.async: lets wgmma and the copy engine see what this thread wrote to shared memory."""
+    """fence.proxy.async: puts this thread's uses of shared memory before those of wgmma and bulk copies."""
 
 
 # An mbarrier is an int64 in shared memory.

@@ -63,6 +63,10 @@ class Assign:
     mask: Expr = TRUE
     instruction: str | None = None  # "tma", "mma" or "wgmma", if the threads do not do it element by element
 
+    @property
+    def in_background(self) -> bool:
+        return self.instruction in ("tma", "wgmma")
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Multiply(Assign):

@@ -4,7 +4,8 @@
     consumer: wait for `full` before the first read; each warp arrives on `empty` after the last
 
 Use number u of a ring of S stages takes slot u % S, in phase u // S. A bulk copy outside any pipeline is a
-ring of one stage.
+ring of one stage. An arrival does not wait for the warp's own reads, which the next copy could then overtake,
+so a proxy fence comes first unless wgmma is the only reader.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from nautilus.ir import tile
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Index, IndexLike, Var, index
-from nautilus.ir.instructions import BulkLoad, SignalArrive, SignalExpect, SignalInit, SignalWait
+from nautilus.ir.instructions import BulkLoad, ProxyFence, SignalArrive, SignalExpect, SignalInit, SignalWait
 from nautilus.ir.thread import Block, Buffer, Comment
 from nautilus.ir.tile import Assign, Body, Step
 from nautilus.lower.boxes import Boxes
@@ -31,6 +32,7 @@ class Ring:
     boxes: tuple[Boxes, ...]
     first_reader: Step
     last_reader: Step
+    read_by_threads: bool
     full: Buffer
     empty: Buffer | None  # if any stage is used twice
 
@@ -76,8 +78,11 @@ class Ring:
         )
 
     def release(self, use: Index) -> Block:
+        if not self.empty:
+            return ()
         origin = self.copies[0].origin
-        return (SignalArrive(self.signal(self.empty, use), origin=origin),) if self.empty else ()
+        fence = (ProxyFence(origin=origin),) if self.read_by_threads else ()
+        return (*fence, SignalArrive(self.signal(self.empty, use), origin=origin))
 
     def signal(self, signals: Buffer, use: Index) -> Load:
         return Load(signals, (use % self.stages,))
@@ -90,6 +95,8 @@ def make_rings(copies: Sequence[Assign], body: Body, memory: Memory, use: Index)
         readers = [number for number, step in enumerate(body) if copy.target.source in tile.sources((step,))]
         if readers:
             groups.setdefault((readers[0], readers[-1]), []).append(copy)
+    ordinary = (x for x in tile.steps(body) if isinstance(x, Assign) and not x.in_background)
+    ordinarily_read = tile.sources(tuple(ordinary))
     rings = []
     for (first, last), own in sorted(groups.items()):
         boxes = tuple(Boxes.of(copy, memory) for copy in own)
@@ -97,5 +104,6 @@ def make_rings(copies: Sequence[Assign], body: Body, memory: Memory, use: Index)
         stages = boxes[0].tile.stages
         full = memory.allocate_shared(f"{stem}_full", "int64", (stages,))
         empty = memory.allocate_shared(f"{stem}_empty", "int64", (stages,)) if use.hi >= stages else None
-        rings.append(Ring(tuple(own), boxes, body[first], body[last], full, empty))
+        by_threads = any(each.tile in ordinarily_read for each in boxes)
+        rings.append(Ring(tuple(own), boxes, body[first], body[last], by_threads, full, empty))
     return rings

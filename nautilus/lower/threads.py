@@ -44,9 +44,7 @@ class ThreadBuilder:
         self.has_producer = any(isinstance(step, Pipeline) and step.producer for step in steps)
         self.left_running: set[Step] = set()  # wgmma for which the pipeline waits, and frees the tiles
         self.rings: dict[Step, list[Ring]] = {}  # by the copy, or the pipeline, that starts them
-        background = (
-            step for step in steps if isinstance(step, Assign) and step.instruction in ("wgmma", "tma")
-        )
+        background = (step for step in steps if isinstance(step, Assign) and step.in_background)
         self.read_in_background = tile.sources(tuple(background))
         self.stores_in_background = [step for step in steps if tile.is_bulk_store(step)]
 

@@ -204,6 +204,7 @@ def ring():
     consume = (
         ptx.SignalWait(full, row // 2 % 2),
         store(result, row * width + thread, load(tile, start + (thread + 33) % width)),
+        ptx.ProxyFence(),
         ptx.SignalArrive(empty),
     )
     produce = (

@@ -116,6 +116,8 @@ def test_tensor_cores_cut_sums_toward_zero():
         (STORE, ptx.BulkStore, lambda x, _: (x, x), "written twice", r"result\[0, 0\]"),
         (STORE, ptx.BulkStore, lambda *_: (), "never written", r"result\[0, 0\]"),
         (STORE, ptx.BulkWait, lambda *_: (), "store in flight", "thread 0 ends"),
+        ("ring", ptx.ProxyFence, lambda *_: (), "no proxy fence", "bulk load that overwrites .* has read"),
+        ("ring", ptx.ProxyFence, only_in(63), "no proxy fence", "warp 1 has read"),
         ("ring", ptx.SignalArrive, only_in(48), "divergent instruction", "only 16 of the 32"),
         ("ring", ptx.SignalArrive, only_in(32), "deadlock", r"of full\[0\].*; thread 64 waits .* empty\[0\]"),
         ("ring", ptx.SignalArrive, lambda x, _: (Barrier("all"), x), "divergent barrier", "for 96 threads"),
@@ -139,8 +141,8 @@ def test_a_stage_released_before_it_is_read_is_a_race_although_the_values_come_o
 
     def early(statement):
         if isinstance(statement, For) and isinstance(statement.body[-1], ptx.SignalArrive):
-            wait, read, arrive = statement.body
-            yield (replace(statement, body=(wait, arrive, read)),)
+            wait, read, fence, arrive = statement.body
+            yield (replace(statement, body=(wait, arrive, read, fence)),)
 
     (module,) = mutants(SPECIMENS["ring"].module, early)
     with pytest.raises(emulate.KernelFault, match="may not have finished reading") as caught:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -132,6 +133,15 @@ def test_each_fence_wait_arrival_and_barrier_is_missed(kernel):
         assert set(found) <= {None, *fitting}, kind
         harmless += [(kind, at) for at, complaint in enumerate(found) if complaint is None]
     assert not harmless
+
+
+def test_only_a_stage_that_threads_read_is_fenced_before_its_release():
+    def before_arrivals(kernel):
+        steps = list(thread.statements(prepared(kernel)[0].launches[0].body))
+        return {type(before) for before, step in pairwise(steps) if isinstance(step, ptx.SignalArrive)}
+
+    assert before_arrivals("mma, producer") == {ptx.ProxyFence}
+    assert ptx.ProxyFence not in before_arrivals("wgmma, producer, persistent")
 
 
 def test_mma_multiplies_one_step_late_so_that_it_has_work_after_the_barrier():

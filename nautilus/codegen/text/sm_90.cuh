@@ -70,7 +70,7 @@ template <int pending> __device__ __forceinline__ void wgmma_wait() {
 }
 
 //: proxy_fence
-// Lets wgmma and the copy engine see what this thread wrote to shared memory.
+// Puts this thread's reads and writes of shared memory before those of wgmma and the copy engine.
 __device__ __forceinline__ void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 
 //: signal_init
