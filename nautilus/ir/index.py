@@ -92,6 +92,37 @@ class Var(Atom):
         self.serial = next(_SERIALS)
         self.vars = frozenset([self])
 
+    @property
+    def vanishes(self) -> bool:
+        """Whether an index holds its only value in its place."""
+        return self.extent == 1
+
+    @property
+    def plain(self) -> Var:
+        return self
+
+
+class UnitAxis(Var):
+    """An axis of extent 1 that does not vanish, so that a formula keeps the form it has at other sizes."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, 1)
+        self._plain = Var(name, 1)
+
+    @property
+    def vanishes(self) -> bool:
+        return False
+
+    @property
+    def plain(self) -> Var:
+        """What stands for it where such axes do vanish."""
+        return self._plain
+
+
+def lasting_axis(name: str, extent: int) -> Var:
+    """An axis that stays in the indices that use it, whatever its extent."""
+    return UnitAxis(name) if extent == 1 else Var(name, extent)
+
 
 class Quotient(Atom, Node):
     __match_args__ = ("operand", "divisor")
@@ -278,7 +309,7 @@ def index(value: IndexLike) -> Index:
     if isinstance(value, Index):
         return value
     if isinstance(value, Atom):
-        constant = value.lo == value.hi and not (isinstance(value, Var) and value.extent == 0)
+        constant = value.vanishes if isinstance(value, Var) else value.lo == value.hi
         return Index((), value.lo) if constant else Index(((value, 1),), 0)
     assert not isinstance(value, Arithmetic)
     return Index((), int(value))

@@ -24,6 +24,13 @@ class Tensor:
     axis: tuple[Var, ...] = ()
     body: Expr | None = None
     line: int | None = None  # where the notation defines it
+    unfolded: Tensor | None = (
+        None  # its twin with `UnitAxis`es, if axes of extent 1 have vanished from `body`
+    )
+
+    @property
+    def as_written(self) -> Tensor:
+        return self.unfolded or self
 
     @property
     def op(self) -> Tensor:

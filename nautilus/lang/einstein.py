@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from nautilus.errors import DefinitionError
-from nautilus.ir.index import Var, index
+from nautilus.ir.index import index, lasting_axis
 from nautilus.ir.names import Namer
 from nautilus.ir.tensor import Tensor as AnyTensor
 from nautilus.lang import limits
@@ -87,9 +87,13 @@ def einsum(equation: str, *operands: AnyTensor, name: str = "einsum") -> Tensor:
                 raise DefinitionError(
                     f"The extents of {label} disagree: {extents[label]}, but {extent} in {operand.name}."
                 )
-    axes = {label: Var(label, extent) for label, extent in extents.items()}
+    axes = {label: lasting_axis(label, extent) for label, extent in extents.items()}
+
+    def subscript(label: str, extent: int) -> Operand:
+        return index(axes[label]) if extent == extents[label] else 0
+
     factors: list[Operand] = [
-        load(operand, [0 if n == 1 else index(axes[x]) for x, n in zip(labels, operand.shape, strict=True)])
+        load(operand, list(map(subscript, labels, operand.shape)))
         for labels, operand in zip(parsed.operands, operands, strict=True)
     ]
     value = reduce(partial(apply, "mul"), factors)

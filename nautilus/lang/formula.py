@@ -15,7 +15,7 @@ from functools import partial, reduce
 from nautilus.errors import DefinitionError, NautilusError
 from nautilus.ir.dtypes import Number
 from nautilus.ir.expr import FUNCTIONS
-from nautilus.ir.index import Var, index
+from nautilus.ir.index import Var, index, lasting_axis
 from nautilus.ir.names import Namer
 from nautilus.ir.tensor import Tensor
 from nautilus.lang import limits
@@ -113,7 +113,7 @@ class Formula:
         alike = self._axes.setdefault((name, extent), [])
         var = next((axis for axis in alike if axis not in self._open), None)
         if var is None:
-            alike.append(var := Var(self._namer(name), extent))
+            alike.append(var := lasting_axis(self._namer(name), extent))
         self._open.append(var)
         return var
 

@@ -31,7 +31,7 @@ def load(tensor: Tensor, subscripts: Sequence[Operand]) -> Expr:
     guard: Operand = True
     for subscript, extent in zip(subscripts, tensor.shape, strict=True):
         value = _integer(tensor, subscript)
-        if (exact := _linear(value)) is not None:
+        if (exact := linear_form(value)) is not None:
             indices.append(exact)
             continue
         low, high = span(value)
@@ -54,7 +54,7 @@ def _integer(tensor: Tensor, subscript: Operand) -> Expr:
     return convert(value, dtypes.arithmetic_type(value.dtype))
 
 
-def _linear(value: Expr) -> Index | None:
+def linear_form(value: Expr) -> Index | None:
     """As a value, `i * N + j` wraps past int32, and so is left unfolded. As a subscript it is exact."""
     if isinstance(value, Index):
         return value

@@ -46,14 +46,11 @@ def to_notation(program: Program) -> str:
     """Equal graphs give equal text. Inputs and outputs keep their order, with the inputs first."""
     names = program.names
     inputs = dict.fromkeys((*program.inputs, *(tensor for tensor in program.tensors if tensor.body is None)))
-    stages = {tensor: tensor.body for tensor in program.tensors if tensor.body is not None}
+    stages = [tensor for tensor in program.tensors if tensor.body is not None]
     lines = [
         f"{names[tensor]}: {tensor.dtype}{_brackets(map(str, tensor.shape))}" for tensor in (*inputs, *stages)
     ]
-    for stage, body in stages.items():
-        printer = _Printer(stage, names)
-        left = _brackets(printer.axes[axis] for axis in stage.axis)
-        lines.append(f"{names[stage]}{left} = {printer.spell(body).text}")
+    lines += [_Printer(stage.as_written, names).line(names[stage]) for stage in stages]
     read = {operand for stage in stages for operand in stage.operands}
     if program.outputs != tuple(stage for stage in stages if stage not in read):
         lines.append(f"outputs = {', '.join(names[output] for output in program.outputs)}")
@@ -79,14 +76,16 @@ class _Printer:
     """Gives each node a short spelling, which becomes the node when converted to the node's type."""
 
     def __init__(self, stage: Tensor, tensors: Mapping[Tensor, str]) -> None:
-        self.axes, self.tensors = stage.axis_names, tensors
+        self.stage, self.axes, self.tensors = stage, stage.axis_names, tensors
         self.hidden = {*self.axes.values(), *tensors.values()}
         self.short: dict[Expr, _Spelling] = {}
 
-    def spell(self, body: Expr) -> _Spelling:
+    def line(self, name: str) -> str:
+        body = self.stage.body
+        assert body
         for node in walk(body):
             self.short[node] = self._shortest(node)
-        return self.short[body]
+        return f"{name}{_brackets(self.axes[axis] for axis in self.stage.axis)} = {self.short[body].text}"
 
     def _exact(self, node: Expr) -> _Spelling:
         short = self.short[node]

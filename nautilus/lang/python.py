@@ -15,7 +15,7 @@ from functools import partial, reduce
 
 from nautilus.errors import DefinitionError
 from nautilus.ir.expr import Reduce, rewrite, substitute
-from nautilus.ir.index import Var, index
+from nautilus.ir.index import Var, index, lasting_axis
 from nautilus.ir.node import Expr
 from nautilus.lang.build import typed
 from nautilus.lang.names import count_of, type_named
@@ -36,7 +36,7 @@ def compute(
 ) -> Tensor:
     """The tensor whose element at `i, j, ...` is `fcompute(i, j, ...)`. The parameters name its axes."""
     extents = shape_of(_text(name), shape)
-    axes = [Var(*axis) for axis in zip(_axis_names(name, fcompute, len(extents)), extents, strict=True)]
+    axes = list(map(lasting_axis, _axis_names(name, fcompute, len(extents)), extents))
     try:
         formula = operand_of(fcompute(*(Value(index(axis)) for axis in axes)))
     except TypeError as error:
@@ -58,7 +58,7 @@ def reduce_axis(dom: object, name: str = "k") -> ReduceAxis:
         raise DefinitionError(
             f"The range of {name} has {count_of(len(bounds), 'bound')}.", "Give (start, stop)."
         )
-    return ReduceAxis(loop(partial(Var, _text(name)), *map(operand_of, bounds)))
+    return ReduceAxis(loop(partial(lasting_axis, _text(name)), *map(operand_of, bounds)))
 
 
 def where(condition: object, chosen: object, other: object) -> Value:
@@ -110,7 +110,7 @@ def _with_own_axes(value: Expr, outer: set[Var]) -> Expr:
     def rename(node: Expr) -> Expr | None:
         if not isinstance(node, Reduce) or outer.isdisjoint(node.axes):
             return None
-        copies = {axis: Var(f"{axis.name}_2", axis.extent) for axis in node.axes if axis in outer}
+        copies = {axis: lasting_axis(f"{axis.name}_2", axis.extent) for axis in node.axes if axis in outer}
         axes = tuple(copies.get(axis, axis) for axis in node.axes)
         return Reduce(node.kind, substitute(node.term, copies), axes, substitute(node.where, copies))
 

@@ -29,6 +29,7 @@ from nautilus.lang import limits
 from nautilus.lang.bounds import depends_on_data
 from nautilus.lang.build import Operand, apply, common_type, convert, typed
 from nautilus.lang.spans import span
+from nautilus.lang.unit_axes import fold
 
 KINDS = (*COMBINERS, "argmax", "argmin")
 _ZERO = index(0)
@@ -54,7 +55,7 @@ class Loop:
 
 def loop(new_var: Callable[[int], Var], start: Operand, stop: Operand, step: Operand = 1) -> Loop:
     """Python's `range(start, stop, step)`. `new_var` makes the axis, given its extent."""
-    first, end, given_step = (_whole(bound) for bound in (start, stop, step))
+    first, end, given_step = (fold(_whole(bound)) for bound in (start, stop, step))
     least_step, greatest_step = span(given_step)
     if least_step <= 0 <= greatest_step:
         raise DefinitionError("The step of a range can be 0.", "Give it a step that is always above 0.")

@@ -18,6 +18,7 @@ from nautilus.lang.literals import literal
 from nautilus.lang.loads import load
 from nautilus.lang.names import type_named
 from nautilus.lang.reductions import Loop
+from nautilus.lang.unit_axes import folded
 
 
 def _unary(name: str) -> Callable[[object], Value]:
@@ -88,7 +89,7 @@ class ReduceAxis(Value):
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop.value)
-        self.loop, self.var = loop, loop.var
+        self.loop, self.var = loop, loop.var.plain
 
 
 class Tensor(math_level.Tensor):
@@ -180,4 +181,4 @@ def define(
     stage = Tensor(name, shape, body.dtype, tuple(axes), body, line)
     limits.check_tensor_count(len(math_level.in_order([stage])))
     check_bounds(stage)
-    return stage
+    return folded(stage)

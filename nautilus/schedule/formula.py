@@ -96,15 +96,16 @@ class Piece:
     compared: bool = False  # its values are searched for again, so all readers must see the same bits
 
 
-def pieces(tensor: Tensor, name: str) -> Iterator[Piece]:
+def pieces(tensor: Tensor, name: str, as_written: bool) -> Iterator[Piece]:
     """The formula of `tensor`, after one for each reduction that is nested in it."""
-    assert tensor.body
+    source = tensor.as_written if as_written else tensor
+    assert source.body
     cutter = _Cutter(name, tensor.line)
-    match expr.map_indices(tensor.body, lambda at: at.replace(_sole_value)):
+    match expr.map_indices(source.body, lambda at: at.replace(_sole_value)):
         case Op("cast", (Reduce() as whole,)) | (Reduce() as whole) if whole.kind in COMBINERS:
-            formula = cutter.reduction(whole, tensor.axis, TRUE)
+            formula = cutter.reduction(whole, source.axis, TRUE)
         case body:
-            formula = Formula(tensor.axis, cutter.cut(body, tensor.axis, TRUE))
+            formula = Formula(source.axis, cutter.cut(body, source.axis, TRUE))
     yield from cutter.found
     yield Piece(tensor, formula)
 

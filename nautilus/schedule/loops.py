@@ -37,6 +37,9 @@ class Loop:
         """Whether one thread goes through it."""
         return self.unit in (None, VIRTUAL_THREAD)
 
+    def is_of(self, axis: object) -> bool:
+        return self.axis is not None and isinstance(axis, Var) and self.axis.plain is axis.plain
+
     def __repr__(self) -> str:
         return self.name
 

@@ -208,7 +208,7 @@ def axes_in_memory_order(operand: Expr, axes: Iterable[Var]) -> tuple[Var, ...]:
 
 def spans(read: Load, shape: Iterable[int], axes: Iterable[Var]) -> bool:
     """Whether each of `axes` runs through a whole dimension of what is read."""
-    whole = {at.atom for at, extent in zip(read.indices, shape, strict=True) if at.hi + 1 == extent}
+    whole = {at.atom for at, extent in zip(read.indices, shape, strict=True) if at.hi + 1 == max(extent, 1)}
     return whole.issuperset(axes)
 
 
@@ -217,6 +217,8 @@ def in_bounds_everywhere(operand: Expr) -> Expr:
 
     def guard(node: Expr) -> Expr | None:
         if not (isinstance(node, Load) and isinstance(node.source, Tensor)):
+            return None
+        if any(var.extent == 0 for var in node.vars):  # it is never made, and a guard would hide the read
             return None
         pairs = zip(node.indices, node.source.shape, strict=True)
         inside = all_of(bound for at, extent in pairs for bound in (at_most(0, at), less(at, extent)))

@@ -27,6 +27,9 @@ class Schedule:
 
     def __init__(self, outputs: Tensor | Iterable[Tensor]) -> None:
         self.outputs = _computed_tensors(outputs)
+        self._begin(as_written=False)
+
+    def _begin(self, as_written: bool) -> None:
         self.trace: list[Step] = []
         self.lines: dict[int, int] = {}  # of the steps that were read from text, by position
         self.stages: list[Stage] = []  # each after those that it reads
@@ -35,13 +38,14 @@ class Schedule:
         self.names = distinct_names(in_order(self.outputs))
         self._namer = Namer(self.names.values())
         for tensor, name in list(self.names.items()):
-            for piece in pieces(tensor, name) if tensor.body else ():
+            for piece in pieces(tensor, name, as_written) if tensor.body else ():
                 if piece.tensor is not tensor:
                     self.names[piece.tensor] = self._namer(piece.tensor.name)
-                self.stages.append(Stage(self, self.names[piece.tensor], piece.tensor, piece.formula))
-                self.stages[-1].compared = piece.compared
-                for loop in self.stages[-1].tree.roots:
-                    loop.name = tensor.axis_names[loop.axis] if loop.axis else loop.name
+                stage = Stage(self, self.names[piece.tensor], piece.tensor, piece.formula)
+                stage.compared = piece.compared
+                for loop in stage.tree.roots:
+                    loop.name = tensor.axis_names[loop.axis.plain] if loop.axis else loop.name
+                self.stages.append(stage)
 
     # Looking things up
 
@@ -135,14 +139,30 @@ class Schedule:
     def from_json(cls, outputs: Tensor | Iterable[Tensor], steps: Sequence[object]) -> Schedule:
         if not isinstance(steps, list | tuple):
             raise ScheduleError(f"A schedule in JSON is a list of steps, not {type(steps).__name__}.")
-        return cls(outputs)._replay((None, Step.from_json(record)) for record in steps)
+        return cls(outputs)._replay([(None, Step.from_json(record)) for record in steps])
 
     @classmethod
     def from_python(cls, outputs: Tensor | Iterable[Tensor], text: str) -> Schedule:
         """Reads what `to_python` prints. The text is parsed, never executed."""
-        return cls(outputs)._replay(read_steps(text))
+        return cls(outputs)._replay(list(read_steps(text)))
 
-    def _replay(self, steps: Iterable[tuple[int | None, Step]]) -> Schedule:
+    def _replay(self, steps: Sequence[tuple[int | None, Step]]) -> Schedule:
+        """Steps that were made for other sizes may need axes that have extent 1 here, and have vanished."""
+        try:
+            return self._apply_all(steps)
+        except ScheduleError as refusal:
+            if not any(tensor.unfolded for tensor in self.names):
+                raise
+            first_refusal, reached = refusal, len(self.trace)
+        self._begin(as_written=True)
+        try:
+            return self._apply_all(steps)
+        except ScheduleError:
+            if len(self.trace) < reached:
+                raise first_refusal from None
+            raise
+
+    def _apply_all(self, steps: Sequence[tuple[int | None, Step]]) -> Schedule:
         for line, step in steps:
             if line:
                 self.lines[len(self.trace)] = line
@@ -171,7 +191,7 @@ class Schedule:
         var = getattr(axis, "var", axis)
         stages = [likely_owner] if likely_owner else []
         loops = (loop for stage in stages + self.stages for loop in stage.tree.roots)
-        return next((loop.name for loop in loops if loop.axis is var), str(var))
+        return next((loop.name for loop in loops if loop.is_of(var)), str(var))
 
     def _spell(self, argument: object) -> Any:
         match argument:

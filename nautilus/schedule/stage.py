@@ -109,7 +109,7 @@ class Stage:
         """Any loop that the stage has had."""
         loops, wanted = self.tree.loops, getattr(reference, "var", reference)
         for loop in loops:
-            if loop is wanted or loop.axis is wanted is not None or loop.name == wanted:
+            if loop is wanted or loop.is_of(wanted) or loop.name == wanted:
                 return loop
         if isinstance(wanted, Loop | Var):
             remedy = f"Its loops are {', '.join(map(str, self.tree.leaves))}."

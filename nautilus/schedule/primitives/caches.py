@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from nautilus.errors import ScheduleError
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load, all_of, less, op
-from nautilus.ir.index import Var, index
+from nautilus.ir.index import UnitAxis, Var, index, lasting_axis
 from nautilus.ir.names import Namer
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
@@ -143,7 +143,9 @@ def pad(
         reads[0], [-(-size // step) * step for size, step in zip(source.shape, steps, strict=True)]
     )
     inside = all_of(less(axis, extent) for axis, extent in zip(axes, source.shape, strict=True))
-    term = op("where", inside, Load(source, tuple(map(index, axes))), expr.const(0, source.dtype))
+    term: Expr = Load(source, tuple(map(index, axes)))
+    if source.size:  # an empty copy is never made, but later steps must still find its read
+        term = op("where", inside, term, expr.const(0, source.dtype))
     unchanged = list(range(len(axes)))
     order = [whole_number(x, "An axis", 0) for x in as_list(unchanged if order is None else order)]
     if sorted(order) != unchanged:
@@ -160,7 +162,7 @@ def pad(
 def _name_of(schedule: Schedule, value: Expr, axes: Sequence[Var]) -> str | None:
     """Of the inlined stage that this value is."""
     for stage, formula in schedule.written_out(through_tiles=False).items():
-        moving = [axis for axis in formula.axes if axis.extent > 1]
+        moving = [axis for axis in formula.axes if not axis.vanishes]
         alike = stage.inlined and len(moving) == len(axes)
         if alike and formula.at(dict(zip(moving, axes, strict=True))).term is value:
             return stage.name
@@ -191,7 +193,7 @@ def _cache_operand(schedule: Schedule, stage: Stage, part: Expr, scope: str, unm
     formula, largest = stage.formula, max(expr.loads(part), key=lambda load: len(load.vars))
     source = schedule.tensor(largest.source)
     moving = [at.atom for at in largest.indices if at.terms]
-    depth = [axis for axis in formula.reduce_axes if unmasked and axis.extent > 1]
+    depth = [axis for axis in formula.reduce_axes if unmasked and not axis.vanishes]
     shape = producer.data_shape if (producer := schedule.producer(source)) else source.shape
     is_plain = part is largest and len(moving) == len(part.vars) and set(moving) == part.vars
     if is_plain and operands.spans(largest, shape, depth):
@@ -210,7 +212,9 @@ def _cache_operand(schedule: Schedule, stage: Stage, part: Expr, scope: str, unm
 
 def _axes_like(read: Load, shape: Sequence[int]) -> tuple[Var, ...]:
     """Axes for a copy, named after the indices with which it is read."""
-    namer = Namer()
-    widest = (max(at.vars, key=lambda var: (var.extent, var.name), default=None) for at in read.indices)
-    names = (namer(var.name if var else f"axis{position}") for position, var in enumerate(widest))
-    return tuple(Var(name, extent) for name, extent in zip(names, shape, strict=True))
+    namer, axes = Namer(), []
+    for position, (at, extent) in enumerate(zip(read.indices, shape, strict=True)):
+        widest = max(at.vars, key=lambda var: (var.extent, var.name), default=None)
+        name = namer(widest.name if widest else f"axis{position}")
+        axes.append(lasting_axis(name, extent) if isinstance(widest, UnitAxis) else Var(name, extent))
+    return tuple(axes)
