@@ -9,6 +9,7 @@ Results go to benchmarks/results.json row by row, and `report.py` writes them in
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -118,7 +119,8 @@ def measure(row: Row, trials: int, keep: Path | None) -> dict[str, Any]:
     work = analysis.workload(program)
     result: dict[str, Any] = {"flops": work.flops, "bytes": work.least_bytes, "knobs": knobs, "gpu": run.gpu}
     result |= {"trials": run.trials, "tuning_s": seconds, "best_after": progress}
-    result["host_us"] = host_us(ours, 200 if (run.best_us or 0) < 500 else 40)
+    in_turn = itertools.cycle([[*inputs, *outputs], [*inputs, *map(torch.empty_like, outputs)]])
+    result["host_us"] = host_us(lambda: kernel(*next(in_turn)), 200 if (run.best_us or 0) < 500 else 40)
     if peer := row.peer_function():
         peer(*inputs)
         result["us"], result["peer_us"] = (

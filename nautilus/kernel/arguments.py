@@ -12,7 +12,8 @@ from nautilus.ir.tensor import Program, Tensor
 from nautilus.runtime.arrays import CUPY, HOST, NUMPY, Facts, Library, library_of
 
 ALIGNMENT = 16
-_Seen = list[tuple[Library, Facts]]
+_REMEMBERED_CALLS = 256
+_Seen = tuple[tuple[Library, Facts], ...]
 
 
 class Call(NamedTuple):
@@ -25,7 +26,7 @@ class Call(NamedTuple):
 class Signature:
     def __init__(self, program: Program) -> None:
         self.args, self.inputs, self.outputs = program.args, program.inputs, program.outputs
-        self._passed: dict[int, tuple[_Seen, Call]] = {}  # the last call with so many arrays
+        self._passed: dict[_Seen, Call] = {}  # a loop comes back to the same few addresses
         sizes = [tensor.nbytes for tensor in self.args]
         self._must_be_apart = [
             (output, sizes[output], other, sizes[other])
@@ -40,16 +41,17 @@ class Signature:
         tensors = self.args if len(arrays) == len(self.args) else self.inputs
         if len(arrays) != len(tensors):
             raise self._wrong_count(len(arrays))
-        seen = []
+        inspected = []
         for tensor, array in zip(tensors, arrays, strict=False):
             library = library_of(array, tensor.name)
-            seen.append((library, library.inspect(array)))
-        last = self._passed.get(len(seen))
-        if last and last[0] == seen:
-            return last[1]
+            inspected.append((library, library.inspect(array)))
+        if call := self._passed.get(seen := tuple(inspected)):
+            return call
         call = self._examine(tensors, arrays, seen)
         if not call.indirect:  # else the verdict rests on strides too
-            self._passed[len(seen)] = seen, call
+            if len(self._passed) >= _REMEMBERED_CALLS:
+                self._passed.clear()
+            self._passed[seen] = call
         return call
 
     def _examine(self, tensors: Sequence[Tensor], arrays: Sequence[Any], seen: _Seen) -> Call:

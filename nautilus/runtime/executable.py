@@ -10,7 +10,7 @@ from nautilus.errors import DeviceError
 from nautilus.ir import instructions
 from nautilus.ir.thread import Copy, Instruction, Module, Roles, Statement, statements
 from nautilus.runtime.device import DeviceArray, device_errors, load_cupy, outside_capture, working_on
-from nautilus.runtime.tensor_maps import MapParameter
+from nautilus.runtime.parameters import Parameters, Pointers
 from nautilus.target import Target
 from nautilus.target.catalogue import present
 from nautilus.target.matrix_units import MMA, WGMMA
@@ -92,15 +92,13 @@ class Executable:
     def __init__(self, cubin: bytes, plan: Plan, device: int = 0) -> None:
         self.plan, self.device = plan, device
         self._cuda = cuda = load_cupy().cuda
-        self._workspaces: dict[int, tuple[DeviceArray, list[int]]] = {}
-
-        # CUDA takes the address of each parameter. Those stay fixed, and a call only refills the pointers.
-        self._pointers: Any = (ctypes.c_uint64 * (plan.argument_count + len(plan.workspace_starts)))()
-        self._filled: list[int] | None = None
+        self._workspaces: dict[int, tuple[DeviceArray, Pointers]] = {}
+        maps = [each for launch in plan.launches for each in launch.tensor_maps]
+        self._parameters = Parameters(plan.argument_count + len(plan.workspace_starts), maps)
         self._lock = threading.Lock()
-        self._graphs: dict[tuple[int, ...], Any] = {}
+        self._thread = threading.local()
+        self._graphs: dict[tuple[int, Pointers], Any] = {}
         self._launches = []
-        self._maps: list[tuple[int, MapParameter]] = []
         with device_errors(), cuda.Device(device), outside_capture():
             self._module = cuda.function.Module()
             if plan.launches:
@@ -109,50 +107,44 @@ class Executable:
                 function = self._module.get_function(launch.symbol).ptr
                 most_shared = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 cuda.driver.funcSetAttribute(function, most_shared, launch.shared_bytes)
-                addresses = [ctypes.addressof(self._pointers) + 8 * place for place in launch.parameters]
-                maps = [(place, MapParameter(fields)) for place, fields in launch.tensor_maps]
-                self._maps += maps
-                addresses += [parameter.address for _, parameter in maps]
-                parameters = (ctypes.c_uint64 * len(addresses))(*addresses)
                 shape = (function, *launch.grid, *launch.block, launch.shared_bytes)
-                self._launches.append((shape, parameters))
+                self._launches.append(
+                    (shape, self._parameters.addresses(launch.parameters, launch.tensor_maps))
+                )
 
     def launch(self, pointers: Sequence[int], stream: int | None = None) -> None:
         """Queues the launches on a stream's handle, by default CuPy's current one. Checks nothing."""
-        cuda, stream = self._cuda, self._or_current(stream)
+        runtime, stream, pointers = self._cuda.runtime, self._or_current(stream), tuple(pointers)
         if self.plan.workspace_starts:
-            pointers = [*pointers, *self._workspace(stream)[1]]
+            pointers += self._workspace(stream)[1]
         try:
-            previous = cuda.runtime.getDevice()
-            cuda.runtime.setDevice(self.device)  # which also gives a new thread its context
+            previous = runtime.getDevice()
+            if previous != self.device or not hasattr(self._thread, "has_context"):
+                runtime.setDevice(self.device)
+                self._thread.has_context = True
             try:
                 with self._lock:
                     if len(self._launches) > 1 and (graph := self._graph(pointers, stream)):
-                        cuda.runtime.graphLaunch(graph.graphExec, stream)
+                        runtime.graphLaunch(graph.graphExec, stream)
                     else:
                         self._queue(pointers, stream)
             finally:
                 if previous != self.device:
-                    cuda.runtime.setDevice(previous)
+                    runtime.setDevice(previous)
         except RuntimeError:
             with device_errors():  # entered only now, since entering costs a microsecond
                 raise
 
-    def _queue(self, pointers: Sequence[int], stream: int) -> None:
-        if pointers != self._filled:  # a loop often calls with the same arrays
-            self._filled = None
-            self._pointers[:] = pointers
-            for place, tensor_map in self._maps:
-                tensor_map.point_at(pointers[place])
-            self._filled = list(pointers)
-        for shape, parameters in self._launches:
-            self._cuda.driver.launchKernel(*shape, stream, ctypes.addressof(parameters), 0)
+    def _queue(self, pointers: Pointers, stream: int) -> None:
+        self._parameters.fill(pointers)
+        for shape, addresses in self._launches:
+            self._cuda.driver.launchKernel(*shape, stream, ctypes.addressof(addresses), 0)
 
-    def _graph(self, pointers: Sequence[int], stream: int) -> Any:
+    def _graph(self, pointers: Pointers, stream: int) -> Any:
         """The launches on these addresses as one CUDA graph, which costs the host no more than one launch."""
         if self._cuda.runtime.streamIsCapturing(stream):
             return None
-        key = (stream, *pointers)
+        key = stream, pointers
         if key not in self._graphs and len(self._graphs) < _MOST_GRAPHS:
             with outside_capture():
                 recorder = self._cuda.Stream(non_blocking=True)
@@ -171,10 +163,10 @@ class Executable:
     def _or_current(self, stream: int | None) -> int:
         return self._cuda.get_current_stream(self.device).ptr if stream is None else stream
 
-    def _workspace(self, stream: int) -> tuple[DeviceArray, list[int]]:
+    def _workspace(self, stream: int) -> tuple[DeviceArray, Pointers]:
         if stream not in self._workspaces:
             with working_on(self.device, stream), outside_capture():
                 memory = DeviceArray((self.plan.workspace_bytes,), "uint8")
-            pointers = [memory.pointer + start for start in self.plan.workspace_starts]
+            pointers = tuple(memory.pointer + start for start in self.plan.workspace_starts)
             self._workspaces.setdefault(stream, (memory, pointers))
         return self._workspaces[stream]

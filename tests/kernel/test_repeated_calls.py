@@ -1,6 +1,5 @@
-"""A call like the last one skips work, and one that differs in any way does not."""
+"""A call like an earlier one skips work, and one that differs in any way does not."""
 
-import ctypes
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 import nautilus as nt
 from nautilus.errors import ArgumentError
 from nautilus.kernel.arguments import Signature
-from nautilus.runtime import arrays, executable
+from nautilus.runtime import arrays
 
 PROGRAM = nt.parse("X: float32[4]\nY[i] = X[i] + 1")
 
@@ -39,21 +38,4 @@ def test_a_call_that_passed_vouches_for_no_other(monkeypatch, other, complaint):
     with pytest.raises(ArgumentError, match=complaint):
         signature.check([OnGpu(16), other])
     assert signature.check([OnGpu(16), OnGpu(48)]).pointers == [16, 48]
-
-
-def test_each_launch_gets_its_own_addresses():
-    launched, parameters = [], (ctypes.c_uint64 * 2)()
-    loaded = object.__new__(executable.Executable)
-    loaded._pointers, loaded._filled, loaded._maps, loaded._launches = (
-        parameters,
-        None,
-        [],
-        [((), parameters)],
-    )
-    driver = SimpleNamespace(launchKernel=lambda *_: launched.append(list(parameters)))
-    loaded._cuda = SimpleNamespace(driver=driver)
-    pointers = [16, 32]
-    for second in (32, 32, 48, 32):
-        pointers[1] = second
-        loaded._queue(pointers, 0)
-    assert launched == [[16, 32], [16, 32], [16, 48], [16, 32]]
+    assert signature.check([OnGpu(16), OnGpu(32)]) is first

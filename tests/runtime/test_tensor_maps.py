@@ -6,7 +6,7 @@ import pytest
 
 from nautilus import runtime, target
 from nautilus.errors import DeviceError
-from nautilus.runtime import executable, tensor_maps
+from nautilus.runtime import executable, parameters
 from nautilus.target.tensor_maps import MapFields
 from tests.kernels import H100
 from tests.tensor_cores import kernel_for
@@ -38,15 +38,17 @@ def test_an_address_is_encoded_once_and_recalled(monkeypatch):
         ctypes.memset(into, address.value // 16, 128)
         return address.value % 16
 
-    monkeypatch.setattr(tensor_maps, "load_driver", lambda: SimpleNamespace(cuTensorMapEncodeTiled=encode))
-    parameter = tensor_maps.MapParameter(FIELDS)
-    assert parameter.address % 64 == 0
-    for address in (16, 32, 16):
-        parameter.point_at(address)
-        assert ctypes.string_at(parameter.address, 128) == bytes([address // 16]) * 128
+    monkeypatch.setattr(parameters, "load_driver", lambda: SimpleNamespace(cuTensorMapEncodeTiled=encode))
+    block = parameters.Parameters(2, [(1, FIELDS), (1, FIELDS)])
+    second, first, tensor_map = block.addresses([1, 0], [(1, FIELDS)])
+    assert tensor_map % 64 == 0
+    for pointers in ((80, 16), (80, 32), (96, 16), (80, 32)):
+        block.fill(pointers)
+        assert tuple(ctypes.c_uint64.from_address(at).value for at in (first, second)) == pointers
+        assert ctypes.string_at(tensor_map, 128) == bytes([pointers[1] // 16]) * 128
     assert asked == [(address, 2, [512, 384], 1024, [64, 128]) for address in (16, 32)]
     with pytest.raises(DeviceError, match=r"shape \(384, 512\)"):
-        parameter.point_at(17)
+        block.fill((80, 17))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,77 @@
+"""The values that a kernel's launches are given: pointers, and the tensor maps that hold them."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+from nautilus.errors import DeviceError
+from nautilus.target.probe import load_driver
+from nautilus.target.tensor_maps import MapFields
+
+Pointers = tuple[int, ...]
+
+_POINTER_BYTES, _MAP_BYTES = 8, 128
+_REMEMBERED = 256  # addresses for each map, and sets of addresses
+_NOT_INTERLEAVED, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+
+
+class Parameters:
+    """One block of memory, whose addresses stay fixed. CUDA copies from it as a launch is queued or captured,
+    so each call may refill it."""
+
+    def __init__(self, pointer_count: int, maps: Sequence[tuple[int, MapFields]]) -> None:
+        """Each map comes with the position of its tensor among the pointers."""
+        self._maps = list(dict.fromkeys(maps))
+        self._encoders = [(at, lru_cache(_REMEMBERED)(partial(_encode, fields))) for at, fields in self._maps]
+        self._block = _aligned(len(self._maps) * _MAP_BYTES + pointer_count * _POINTER_BYTES)
+        self._packed = lru_cache(_REMEMBERED)(self._pack)
+
+    def addresses(
+        self, places: Sequence[int], maps: Sequence[tuple[int, MapFields]]
+    ) -> ctypes.Array[ctypes.c_uint64]:
+        """What CUDA takes for a launch with these pointers, followed by these maps."""
+        start = ctypes.addressof(self._block)
+        addresses = [start + len(self._maps) * _MAP_BYTES + place * _POINTER_BYTES for place in places]
+        addresses += [start + self._maps.index(each) * _MAP_BYTES for each in maps]
+        return (ctypes.c_uint64 * len(addresses))(*addresses)
+
+    def fill(self, pointers: Pointers) -> None:
+        self._block.raw = self._packed(pointers)
+
+    def _pack(self, pointers: Pointers) -> bytes:
+        maps = b"".join([encode(pointers[place]) for place, encode in self._encoders])
+        return maps + struct.pack(f"{len(pointers)}Q", *pointers)
+
+
+def _aligned(nbytes: int) -> ctypes.Array[ctypes.c_char]:
+    """Memory that starts where a tensor map may."""
+    memory = ctypes.create_string_buffer(nbytes + _MAP_BYTES)
+    return (ctypes.c_char * nbytes).from_buffer(memory, -ctypes.addressof(memory) % _MAP_BYTES)
+
+
+def _encode(fields: MapFields, pointer: int) -> bytes:
+    encoded, rank = _aligned(_MAP_BYTES), len(fields.shape)
+    wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+    status = load_driver().cuTensorMapEncodeTiled(
+        encoded,
+        fields.element_type,
+        rank,
+        ctypes.c_void_p(pointer),
+        wide(*fields.shape),
+        wide(*fields.strides[1:]),
+        narrow(*fields.box),
+        narrow(*[1] * rank),
+        _NOT_INTERLEAVED,
+        fields.swizzle,
+        _FETCH_128_BYTES,
+        _FILL_WITH_ZEROS,
+    )
+    if status:
+        raise DeviceError(
+            f"The driver refused a tensor map for the shape {fields.shape[::-1]} (error {status}).",
+            'Options(disable=["tma"]) gives schedules that need none.',
+        )
+    return encoded.raw
