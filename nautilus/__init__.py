@@ -39,11 +39,22 @@ _HOMES = {
     "AutoScheduler": "tuning",
     "build": "tuning.reuse",
 }
+# For names that tutorials on TVM use.
+_INSTEAD = {
+    "var": "Shapes are fixed, so write a number.",
+    "size_var": "Shapes are fixed, so write a number.",
+    "const": "Write the number itself.",
+    "if_then_else": "Use nt.where.",
+    "all": "Join conditions with &.",
+    "any": "Join conditions with |.",
+    "power": "Write x ** y.",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
-        raise AttributeError(f"module 'nautilus' has no attribute {name!r}")
+        remedy = f". {_INSTEAD[name]}" if name in _INSTEAD else ""
+        raise AttributeError(f"module 'nautilus' has no attribute {name!r}{remedy}")
     if name in ("search", "target"):
         return importlib.import_module(f"nautilus.{name}")
     return getattr(importlib.import_module(f"nautilus.{_HOMES.get(name, 'lang')}"), name)

@@ -325,7 +325,7 @@ def display(tensors: Sequence[Tensor]) -> str:
 
 def latex(tensor: Tensor, names: Mapping[Tensor, str]) -> str:
     """The formula of a stage, or the type and shape of an input. `names` is `program.names`."""
-    name = names.get(tensor, tensor.name)
+    name, tensor = names.get(tensor, tensor.name), tensor.as_written
     body = tensor.body
     if body is None:
         shape = r" \times ".join(map(str, tensor.shape))

@@ -3,7 +3,7 @@
 import math
 from functools import cache
 
-from nautilus.ir import dtypes
+from nautilus.ir import dtypes, freedoms
 from nautilus.ir.expr import Const, Load, Op, Reduce
 from nautilus.ir.instructions import GroupMultiply, WarpMultiply
 from nautilus.ir.node import Expr
@@ -22,8 +22,8 @@ class Leeway:
         self._operand_types = {
             step.b.dtype for step in steps if isinstance(step, WarpMultiply | GroupMultiply)
         }
-        freedoms = " ".join(module.freedoms)
-        self._rounding = max((x for dtype, x in _ROUNDOFFS.items() if f"to {dtype}" in freedoms), default=0.0)
+        rounded = (dtype for dtype in dtypes.HALVES if freedoms.rounded_to(dtype) in module.freedoms)
+        self._rounding = max((_ROUNDOFFS[dtype] for dtype in rounded), default=0.0)
         self._factors = cache(self._find_factors)
 
     def roundoffs(self, total: Reduce) -> int:

@@ -11,15 +11,17 @@ from nautilus.emulate.plan import longest_chain, plan_launches
 from nautilus.emulate.samples import poison, sample_inputs
 from nautilus.emulate.semantics import Value
 from nautilus.errors import LimitError
-from nautilus.ir import dtypes
+from nautilus.ir import dtypes, freedoms
 from nautilus.ir.tensor import Program
 from nautilus.ir.thread import Module
 
 _QUICK_WORK, _BEARABLE_WORK = 3e9, 3e10  # in the emulator's units
+_NOT_COMPARED = "values were not compared, since these blocks need the results of others (use smaller sizes)"
 
 
 def check(program: Program, module: Module, tf32: bool = False) -> str:
     """Says how much was checked. Raises CheckError at a fault, and LimitError if nothing can be checked."""
+    rounded = [dtype for dtype in dtypes.HALVES if freedoms.rounded_to(dtype) in module.freedoms]
     try:
         inputs = sample_inputs(program)
         outputs = [np.full(output.shape, poison(output.dtype)) for output in program.outputs]
@@ -27,12 +29,10 @@ def check(program: Program, module: Module, tf32: bool = False) -> str:
         expectations = expect(
             program,
             inputs,
-            tf32=tf32 or _takes(module, "TF32"),
+            tf32=tf32 or freedoms.TF32 in module.freedoms,
             strict=module.strict,
             longest_chain=longest_chain(module),
-            rounded_to=next(
-                (dtype for dtype in dtypes.HALVES[::-1] if _takes(module, f"rounded to {dtype}")), None
-            ),
+            rounded_to=min(rounded, default=None),  # bfloat16, the coarser, if there are both
         )
     except MemoryError:
         raise LimitError("The tensors do not fit this machine's memory.", "Use smaller sizes.") from None
@@ -45,14 +45,8 @@ def check(program: Program, module: Module, tf32: bool = False) -> str:
         compared += len(places)
     agreement = f"{compared:,} elements agree with the reference"
     if filled and not compared:
-        agreement = (
-            "values were not compared, since these blocks need the results of others (use smaller sizes)"
-        )
+        agreement = _NOT_COMPARED
     return f"No race or stray access in {coverage.blocks_run:,} of {coverage.blocks:,} blocks; {agreement}."
-
-
-def _takes(module: Module, freedom: str) -> bool:
-    return any(taken.endswith(freedom) for taken in module.freedoms)
 
 
 def _run_what_is_quick(module: Module, arrays: list[Value]) -> Coverage:

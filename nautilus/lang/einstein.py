@@ -14,7 +14,7 @@ from nautilus.ir.tensor import Tensor as AnyTensor
 from nautilus.lang import limits
 from nautilus.lang.build import Operand, apply
 from nautilus.lang.loads import load
-from nautilus.lang.names import count_of, type_named
+from nautilus.lang.names import checked_name, count_of, type_named
 from nautilus.lang.reductions import Loop, reduction
 from nautilus.lang.text import as_typed
 from nautilus.lang.values import Tensor, define
@@ -99,7 +99,7 @@ def einsum(equation: str, *operands: AnyTensor, name: str = "einsum") -> Tensor:
     value = reduce(partial(apply, "mul"), factors)
     if loops := [Loop(axis) for label, axis in axes.items() if label not in parsed.result]:
         value = reduction("sum", value, loops)
-    return define(name, [axes[label] for label in parsed.result], value, None)
+    return define(checked_name(name), [axes[label] for label in parsed.result], value, None)
 
 
 def einsum_notation(equation: str, sizes: Mapping[str, int] | None = None, dtype: str = "float32") -> str:

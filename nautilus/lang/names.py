@@ -26,6 +26,12 @@ def did_you_mean(name: str, known: Iterable[str], otherwise: str = "") -> str:
     return f"Did you mean {by_lower_case[close[0]]}?" if close else otherwise
 
 
+def checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise DefinitionError(f"A name is a string, not {type(name).__name__}.")
+    return name
+
+
 def type_named(dtype: object) -> str:
     """Takes a name, or a type of Python, NumPy or PyTorch."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

@@ -10,6 +10,7 @@ This module hides Python's `sum`, `max`, `min` and `abs` with the notation's.
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
@@ -18,7 +19,7 @@ from nautilus.ir.expr import Reduce, rewrite, substitute
 from nautilus.ir.index import Var, index, lasting_axis
 from nautilus.ir.node import Expr
 from nautilus.lang.build import typed
-from nautilus.lang.names import count_of, type_named
+from nautilus.lang.names import checked_name, count_of, type_named
 from nautilus.lang.reductions import Loop, loop, reduction
 from nautilus.lang.values import ReduceAxis, Tensor, Value, call, define, operand_of, shape_of
 
@@ -28,19 +29,19 @@ Axes = ReduceAxis | Var | Sequence[ReduceAxis | Var]
 
 def placeholder(shape: Shape, dtype: object = "float32", name: str = "input") -> Tensor:
     """An input tensor."""
-    return Tensor(_text(name), shape_of(name, shape), type_named(dtype))
+    return Tensor(checked_name(name), shape_of(name, shape), type_named(dtype))
 
 
 def compute(
     shape: Shape, fcompute: Callable[..., object], name: str = "compute", dtype: object = None
 ) -> Tensor:
     """The tensor whose element at `i, j, ...` is `fcompute(i, j, ...)`. The parameters name its axes."""
-    extents = shape_of(_text(name), shape)
+    extents = shape_of(checked_name(name), shape)
     axes = list(map(lasting_axis, _axis_names(name, fcompute, len(extents)), extents))
     try:
         formula = operand_of(fcompute(*(Value(index(axis)) for axis in axes)))
     except TypeError as error:
-        if f"'{Value.__name__}'" not in str(error):
+        if not re.search(rf"\b{Value.__name__}\b", str(error)):
             raise
         raise DefinitionError(
             f"A value in the formula of {name} is not known yet, so Python and NumPy cannot work with it.",
@@ -58,18 +59,12 @@ def reduce_axis(dom: object, name: str = "k") -> ReduceAxis:
         raise DefinitionError(
             f"The range of {name} has {count_of(len(bounds), 'bound')}.", "Give (start, stop)."
         )
-    return ReduceAxis(loop(partial(lasting_axis, _text(name)), *map(operand_of, bounds)))
+    return ReduceAxis(loop(partial(lasting_axis, checked_name(name)), *map(operand_of, bounds)))
 
 
 def where(condition: object, chosen: object, other: object) -> Value:
     """`chosen if condition else other`. Only the chosen side is read."""
     return call("where", condition, chosen, other)
-
-
-def _text(name: object) -> str:
-    if not isinstance(name, str):
-        raise DefinitionError(f"A name is a string, not {type(name).__name__}.")
-    return name
 
 
 def _axis_names(name: str, fcompute: Callable[..., object], rank: int) -> list[str]:

@@ -152,6 +152,7 @@ def call(name: str, *arguments: object) -> Value:
 
 def shape_of(name: str, sizes: object) -> tuple[int, ...]:
     """Takes one size or several. A float will do if it is whole, as `1e6` is."""
+    sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
     shape = []
     for size in sizes if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]:
         number = size.item() if isinstance(size, np.generic) else size

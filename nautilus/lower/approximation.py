@@ -7,7 +7,6 @@ from nautilus.ir.expr import Load, Op, op
 from nautilus.ir.node import Expr
 from nautilus.schedule.placement import Placement
 
-FREEDOM = "exp, exp2, tanh and division use the hardware's approximations"
 _LOG2_E = math.log2(math.e)
 _HUGE = 1e6
 

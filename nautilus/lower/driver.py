@@ -7,18 +7,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nautilus.errors import ArgumentError, ScheduleError
-from nautilus.ir import dtypes, expr, thread_text, tile_text
+from nautilus.ir import dtypes, expr, freedoms, thread_text, tile_text
 from nautilus.ir.tensor import Program, Tensor
 from nautilus.ir.thread import Buffer, Launch, Module
 from nautilus.ir.tile import TileKernel
-from nautilus.lower import approximation, limits, running
+from nautilus.lower import limits
 from nautilus.lower.naming import name_addresses, name_values
 from nautilus.lower.threads import make_threads
 from nautilus.lower.tiles import make_tiles
 from nautilus.lower.unrolling import unroll_register_loops
 from nautilus.schedule import Schedule
 from nautilus.schedule.placement import Placement, place
-from nautilus.schedule.primitives.reductions import REORDERED
 from nautilus.target import Target
 
 _WORKSPACE_ALIGNMENT = 256
@@ -109,18 +108,18 @@ def _freedoms(schedule: Schedule, placements: Sequence[Placement]) -> tuple[str,
     taken = dict(schedule.freedoms)
     stages = [placed for placement in placements for placed in placement.stages]
     if any(placed.reorders and placed.formula.rounds_by_order for placed in stages):
-        taken[REORDERED] = None
+        taken[freedoms.REORDERED] = None
     if any(placed.repair for placed in stages):
-        taken[running.FREEDOM] = None
+        taken[freedoms.RUNNING_MAXIMUM] = None
     for stage in (placed.stage for placed in stages):
         if stage.approximates:
-            taken[approximation.FREEDOM] = None
+            taken[freedoms.APPROXIMATED] = None
         if stage.cooperation and stage.cooperation.tf32:
-            taken["float32 factors are cut short to TF32"] = None
+            taken[freedoms.TF32] = None
     if schedule.strict and taken:
         raise ScheduleError(f"The schedule is strict, but {' and '.join(taken)}.")
     nodes = expr.walk(*(placed.formula.term for placed in stages))
     products = any(isinstance(x, expr.Op) and x.name == "mul" and x.dtype in dtypes.FLOATS for x in nodes)
     if products and not schedule.strict:
-        taken["a product and a sum may be rounded as one (FMA)"] = None
+        taken[freedoms.FMA] = None
     return tuple(taken)

@@ -24,8 +24,6 @@ from nautilus.ir.layout import Layout
 from nautilus.ir.node import Expr
 from nautilus.ir.tile import Allocate, Assign, Body, Tile
 
-FREEDOM = "a sum is taken under a running maximum, and repaired when that changes"
-
 
 @dataclass
 class Running:

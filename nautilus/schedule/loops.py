@@ -44,6 +44,10 @@ class Loop:
         return self.name
 
 
+def listed(loops: Iterable[Loop]) -> str:
+    return ", ".join(loop.name for loop in loops)
+
+
 @dataclass(frozen=True)
 class Split:
     parent: Loop

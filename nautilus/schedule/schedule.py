@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from nautilus.errors import LimitError, NautilusError, ScheduleError
 from nautilus.ir.names import Namer
 from nautilus.ir.tensor import Tensor, distinct_names, in_order
+from nautilus.schedule import lacking
 from nautilus.schedule.formula import Formula, pieces
 from nautilus.schedule.inlining import with_inlined
 from nautilus.schedule.loops import Loop
@@ -56,6 +58,8 @@ class Schedule:
         remedy = f"cache_read({self.names[tensor]}, ...) gives a stage that copies it."
         raise ScheduleError(f"{self.names[tensor]} is an input, so it has no loops.", remedy)
 
+    __iter__ = None  # or Python would look for stages named 0, 1, 2, ...
+
     def tensor(self, reference: object) -> Tensor:
         wanted = reference.tensor if isinstance(reference, Stage) else reference
         if isinstance(wanted, Tensor):
@@ -84,6 +88,7 @@ class Schedule:
         return {stage: formula for stage, formula in written_out if not _is_inlined(stage, through_tiles)}
 
     def written_out(self, through_tiles: bool) -> dict[Stage, Formula]:
+        """As `expanded`, but with the inlined stages too."""
         inlined: dict[object, Formula] = {}
         formulas: dict[Stage, Formula] = {}
         for stage in self.stages:
@@ -112,6 +117,13 @@ class Schedule:
     recompute = reductions.recompute
     rfactor_dependent = reductions.rfactor_dependent
 
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name):
+            if refusal := lacking.refusal(name, other=Stage):
+                raise refusal
+            return super().__getattribute__(name)
+
     def add_stage(self, name: str, formula: Formula, before: Stage, dtype: str | None = None) -> Stage:
         tensor = formula.as_tensor(self._namer(name), dtype, before.tensor.line)
         self.names[tensor] = tensor.name
@@ -123,10 +135,11 @@ class Schedule:
 
     def apply(self, step: Step) -> None:
         owner = self if step.stage is None else self[step.stage]
-        if step.primitive in primitives_of(Stage if owner is self else Schedule):
-            form = f's["C"].{step.primitive}(...)' if owner is self else f"s.{step.primitive}(...)"
-            raise ScheduleError(f"{step.primitive} is written {form}.")
-        name = one_of(step.primitive, primitives_of(type(owner)), "primitive")
+        name = step.primitive
+        if refusal := lacking.refusal(name, other=Stage if owner is self else Schedule):
+            raise refusal
+        if owner is self or name != "double_buffer":  # which is short for a step on another stage
+            one_of(name, primitives_of(type(owner)), "primitive")
         getattr(owner, name)(*step.arguments, **step.options)
 
     def to_json(self) -> list[dict[str, Any]]:
@@ -187,13 +200,11 @@ class Schedule:
                 error.line = self.lines.get(error.step, error.line)
             raise
 
-    def name_of_axis(self, axis: object, likely_owner: Stage | None = None) -> str:
-        var = getattr(axis, "var", axis)
-        stages = [likely_owner] if likely_owner else []
-        loops = (loop for stage in stages + self.stages for loop in stage.tree.roots)
-        return next((loop.name for loop in loops if loop.is_of(var)), str(var))
+    def _speller(self, name: str, given: Mapping[str, object]) -> Callable[[object], Any]:
+        return partial(self._spell, owner=self.producer(self.tensor(given["tensor"])))
 
-    def _spell(self, argument: object) -> Any:
+    def _spell(self, argument: object, owner: Stage | None) -> Any:
+        """Stages that share an axis may call it differently, so it gets the name that it has in `owner`."""
         match argument:
             case bool() | str() | None:
                 return argument
@@ -204,8 +215,9 @@ class Schedule:
             case Stage() | Tensor():
                 return self.names[self.tensor(argument)]
             case list() | tuple():
-                return [self._spell(item) for item in argument]
-        return self.name_of_axis(argument)
+                return [self._spell(item, owner) for item in argument]
+        axis, loops = getattr(argument, "var", argument), owner.tree.roots if owner else ()
+        return next((loop.name for loop in loops if loop.is_of(axis)), str(axis))
 
     def _record(self, name: str, arguments: list[Any], options: dict[str, Any], result: object) -> None:
         for tensor in as_list(result):
@@ -230,11 +242,12 @@ def create_schedule(ops: Tensor | Iterable[Tensor]) -> Schedule:
 
 
 def _computed_tensors(outputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
-    for tensor in as_list(outputs) or [None]:
+    listed: list[Any] = list(outputs) if isinstance(outputs, Iterable) else [outputs]
+    for tensor in listed or [None]:
         if not isinstance(tensor, Tensor) or tensor.body is None:
             remedy = "Pass a result of compute, its .op, or a program's .outputs."
             raise ScheduleError(f"Only computed tensors can be scheduled, which {tensor!r} is not.", remedy)
-    return tuple(dict.fromkeys(as_list(outputs)))
+    return tuple(dict.fromkeys(listed))
 
 
 def _is_inlined(stage: Stage, through_tiles: bool) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nautilus.errors import ScheduleError
@@ -11,18 +12,18 @@ from nautilus.ir.index import Var
 from nautilus.ir.names import Namer, identifier
 from nautilus.ir.origin import Origin
 from nautilus.ir.tensor import Tensor
+from nautilus.schedule import lacking
 from nautilus.schedule.formula import Formula
-from nautilus.schedule.loops import THREAD_UNITS, Loop, LoopTree
+from nautilus.schedule.loops import THREAD_UNITS, Loop, LoopTree, listed
 from nautilus.schedule.primitives import hardware, loops, places
-from nautilus.schedule.primitives.base import (
-    one_of,
-)
+from nautilus.schedule.primitives.base import none_named
 from nautilus.schedule.trace import Step
 
 if TYPE_CHECKING:
     from nautilus.schedule.schedule import Schedule
 
 MAX_LOOPS = 200
+_ON_A_HOST = ("compute_at", "roll", "store_with")  # the loops that these name are their parent's
 
 
 class Stage:
@@ -89,12 +90,8 @@ class Stage:
         terms = math.prod(axis.extent for axis in self.formula.reduce_axes)
         reads = [x for stage in self.schedule.stages for x in stage.formula.loads if x.source is self.tensor]
         unscheduled = not (self.cooperation or self.host or any(loop.steps for loop in self.tree.loops))
-        return (
-            bool(self.formula.combiner)
-            and terms <= places.MAX_INLINED_TERMS
-            and len(reads) == 1
-            and unscheduled
-        )
+        is_short = bool(self.formula.combiner) and terms <= places.MAX_INLINED_TERMS
+        return is_short and len(reads) == 1 and unscheduled
 
     def guests(self, loop: Loop | None = None) -> list[Stage]:
         """The stages that are computed inside this one, or just at `loop`."""
@@ -109,21 +106,17 @@ class Stage:
         """Any loop that the stage has had."""
         loops, wanted = self.tree.loops, getattr(reference, "var", reference)
         for loop in loops:
-            if loop is wanted or loop.is_of(wanted) or loop.name == wanted:
+            if loop is wanted or loop.is_of(wanted) or (isinstance(wanted, str) and loop.name == wanted):
                 return loop
         if isinstance(wanted, Loop | Var):
-            remedy = f"Its loops are {', '.join(map(str, self.tree.leaves))}."
+            remedy = f"Its loops are {listed(self.tree.leaves)}."
             raise ScheduleError(f"The loop {wanted} belongs to another stage than {self.name}.", remedy)
-        return self.find(
-            one_of(wanted, [loop.name for loop in self.tree.leaves], f"loop of {self.name} named")
-        )
+        raise none_named(wanted, [loop.name for loop in self.tree.leaves], f"loop of {self.name} named")
 
     def leaf(self, reference: object) -> Loop:
         loop = self.find(reference)
         if loop not in self.tree.leaves:
-            remedy = (
-                f"Use one of the loops that {self.name} has now: {', '.join(map(str, self.tree.leaves))}."
-            )
+            remedy = f"Use one of the loops that {self.name} has now: {listed(self.tree.leaves)}."
             raise ScheduleError(f"The loop {loop} has already been split or fused.", remedy)
         return loop
 
@@ -159,6 +152,13 @@ class Stage:
     pad_rows = places.pad_rows
     swizzle = places.swizzle
 
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name):
+            if not name.startswith("_") and (refusal := lacking.refusal(name, other=type(self.schedule))):
+                raise refusal
+            return super().__getattribute__(name)
+
     # What they share
 
     def add_axes(self, axes: Sequence[Var], reduces: bool) -> None:
@@ -188,16 +188,15 @@ class Stage:
         }
         return next((f"{loop} is already {mark}." for mark, present in marks.items() if present), "")
 
-    def _spell(self, argument: object) -> Any:
-        if isinstance(getattr(argument, "var", argument), Var):
-            return self.schedule.name_of_axis(argument, self)
-        return self.schedule._spell(argument)
+    def _speller(self, name: str, given: Mapping[str, Any]) -> Callable[[object], Any]:
+        owner = self.schedule[given["parent"]] if name in _ON_A_HOST else self
+        return partial(self.schedule._spell, owner=owner)
 
     def _record(self, name: str, arguments: list[Any], options: dict[str, Any], result: object) -> None:
         position = len(self.schedule.trace)
         self.schedule.trace.append(Step(name, self.name, tuple(arguments), options))
         made = list(result) if isinstance(result, tuple) else [result]
-        named = [] if name in ("compute_at", "roll", "store_with") else [*arguments, *options.values()]
+        named = [] if name in _ON_A_HOST else [*arguments, *options.values()]
         touched = [loop for loop in self.tree.leaves if loop in made or loop.name in named]
         for steps in [loop.steps for loop in touched] or [self.steps]:
             steps.append(position)

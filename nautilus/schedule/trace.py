@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import json
+import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from nautilus.errors import LimitError, ScheduleError
 
-MAX_TEXT_BYTES = 200_000
+MAX_CHARACTERS = 200_000
 _EXAMPLE = 'A step looks like s["C"].split("i", factor=32) or s.cache_read("A", "shared", ["C"]).'
 
 
@@ -34,12 +35,21 @@ class Step:
 
     @staticmethod
     def from_json(record: object) -> Step:
-        match record:
-            case {"primitive": str(primitive), **rest}:
-                match rest.get("stage"), rest.get("arguments", []), rest.get("options", {}):
-                    case str() | None as stage, list(arguments), dict(options):
-                        return Step(primitive, stage, tuple(arguments), {str(k): options[k] for k in options})
-        raise ScheduleError(f"This is not a schedule step: {str(record)[:80]}.")
+        defaults: dict[str, object] = {"stage": None, "arguments": [], "options": {}}
+        match defaults | record if isinstance(record, dict) else None:
+            case {
+                "primitive": str(primitive),
+                "stage": str() | None as stage,
+                "arguments": list(arguments),
+                "options": dict(options),
+            } if all(map(_is_flat, [*arguments, *options.values()])):
+                return Step(primitive, stage, tuple(arguments), {str(key): options[key] for key in options})
+        raise ScheduleError(f"This is not a schedule step: {reprlib.repr(record)}.")
+
+
+def _is_flat(argument: object) -> bool:
+    items = argument if isinstance(argument, list) else [argument]
+    return not any(isinstance(item, list | dict) for item in items)
 
 
 def _spell(value: object) -> str:
@@ -52,8 +62,8 @@ def read_steps(text: str) -> Iterator[tuple[int, Step]]:
     """The steps of a printed trace with their lines. The text is parsed, never executed."""
     if not isinstance(text, str):
         raise ScheduleError(f"A printed schedule is text, not {type(text).__name__}.", _EXAMPLE)
-    if len(text) > MAX_TEXT_BYTES:
-        raise LimitError(f"The schedule has {len(text):,} characters; the limit is {MAX_TEXT_BYTES:,}.")
+    if len(text) > MAX_CHARACTERS:
+        raise LimitError(f"The schedule has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
     lines = text.removeprefix("\ufeff").translate(str.maketrans("\u00a0“”‘’−", " \"\"''-")).splitlines()
     try:
         tree = ast.parse("\n".join(line.strip() for line in lines))
@@ -68,14 +78,13 @@ def read_steps(text: str) -> Iterator[tuple[int, Step]]:
 def _read_step(statement: ast.stmt) -> Step:
     match statement:
         case ast.Expr(ast.Call(ast.Attribute(owner, primitive), arguments, keywords)):
+            values = tuple(map(_read_value, arguments))
             options = {str(keyword.arg): _read_value(keyword.value) for keyword in keywords}
             match owner:
                 case ast.Name("s"):
-                    return Step(primitive, None, tuple(map(_read_value, arguments)), options)
+                    return Step(primitive, None, values, options)
                 case ast.Subscript(ast.Name("s"), stage):
-                    return Step(
-                        primitive, str(_read_value(stage)), tuple(map(_read_value, arguments)), options
-                    )
+                    return Step(primitive, str(_read_value(stage)), values, options)
         case ast.Assign():
             remedy = "New loops are named for you (i_outer, i_inner); or pass names=[...] to the step."
             raise ScheduleError("A step's result is not assigned here.", remedy, statement.lineno)

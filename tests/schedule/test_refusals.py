@@ -1,6 +1,8 @@
 """Every illegal step is refused with its cause, a remedy where there is one, its place and its line."""
 
 import re
+import reprlib
+from functools import reduce
 
 import pytest
 
@@ -209,8 +211,9 @@ def test_text_that_is_no_schedule(program, text, message):
     "steps",
     [None, "split", {"primitive": "split"}, [3], [{}], [{"primitive": "split", "arguments": "i"}],
      [{"primitive": "split", "stage": "C", "arguments": [{"i": 1}, 2]}],
-     [{"primitive": "split", "stage": "C", "options": {1: 2}}]],
-    ids=str,
+     [{"primitive": "split", "stage": "C", "options": {1: 2}}],
+     [{"primitive": "unroll", "stage": "C", "arguments": reduce(lambda inner, _: [inner], range(3000), [])}]],
+    ids=reprlib.repr,
 )  # fmt: skip
 def test_json_that_is_no_schedule(program, steps):
     with pytest.raises(ScheduleError):

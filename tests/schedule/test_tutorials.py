@@ -207,3 +207,53 @@ def test_fetching_through_fused_axes():
         s[copy].bind(ty, nt.thread_axis("threadIdx.y"))
     a, b, c, _ = emulated(s, [A, B, C])
     np.testing.assert_array_equal(c, a @ b)
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [("storage_align", "pad_rows"), ("pragma", "unroll"), ("parallel", "bind"), ("rfactor", "s.rfactor")],
+)
+def test_a_primitive_that_a_stage_lacks_says_what_to_write(name, remedy):
+    _, B = row_sum(8, 8)
+    stage = nt.create_schedule(B.op)[B]
+    with pytest.raises(nt.NautilusError, match=remedy):
+        getattr(stage, name)
+    with pytest.raises(nt.NautilusError, match=f"line 1: .*{remedy}"):
+        nt.Schedule.from_python(B, f"s[B].{name}(i)")
+    assert not hasattr(stage, name)
+
+
+def test_other_names_of_tvm_say_what_to_write():
+    s = nt.create_schedule(row_sum(8, 8)[1])
+    with pytest.raises(nt.NautilusError, match="Leave it out"):
+        s.normalize()
+    with pytest.raises(nt.NautilusError, match=r's\["C"\].split'):
+        s.split("i", 2)
+    with pytest.raises(AttributeError, match=r"nt\.where"):
+        nt.if_then_else(True, 1, 2)
+
+
+def test_double_buffer_can_be_written_as_text():
+    steps = "s.cache_read(A, shared, [B])\ns[A_shared].compute_at(B, k)\ns[A_shared].double_buffer()"
+    s = nt.Schedule.from_python(row_sum(8, 8)[1], steps)
+    assert str(s.trace[-1]) == 's["B"].pipeline("k", stages=2)'
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda s, B, C, k: s[B].compute_at(s[C], k),
+        lambda s, B, C, k: s.rfactor(C, k),
+        lambda s, B, C, k: s.cache_operands(C, [k], "global"),
+    ],
+    ids=["compute_at", "rfactor", "cache_operands"],
+)
+def test_the_trace_names_a_shared_axis_as_the_stage_in_question_does(step):
+    """`k` is the loop i of B; but C has an i of its own, so there it is i_2."""
+    A, k = nt.placeholder((8, 8), name="A"), nt.reduce_axis((0, 8), "i")
+    B = nt.compute((8,), lambda row: nt.sum(A[row, k], axis=k), name="B")
+    C = nt.compute((8,), lambda i: nt.sum(A[i, k] * B[k], axis=k), name="C")
+    s = nt.create_schedule(C.op)
+    step(s, B, C, k)
+    assert '"i_2"' in s.to_python()
+    assert nt.Schedule.from_json(C, s.to_json()).loop_nest() == s.loop_nest()

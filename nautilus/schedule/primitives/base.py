@@ -6,7 +6,7 @@ import difflib
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -29,8 +29,8 @@ LoopRef = Loop | Var | HasVar | str
 
 
 class Traced(Protocol):
-    def _spell(self, argument: object) -> Any:
-        """An argument as the trace holds it."""
+    def _speller(self, name: str, given: Mapping[str, object]) -> Callable[[object], Any]:
+        """What turns each argument of this call into the form that the trace holds."""
 
     def _record(self, name: str, arguments: list[Any], options: dict[str, Any], result: object) -> None: ...
 
@@ -49,12 +49,12 @@ def primitive(
     @functools.wraps(method)
     def traced(self: Owner, /, *arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
         try:
-            signature.bind(self, *arguments, **options)
+            given = signature.bind(self, *arguments, **options).arguments
         except TypeError as error:
             takes = ", ".join(list(signature.parameters)[1:]) or "no arguments"
             raise ScheduleError(f"{method.__name__}: {error}.", f"It takes {takes}.") from None
-        spelled = [self._spell(argument) for argument in arguments]
-        named = {key: self._spell(value) for key, value in options.items()}
+        spell = self._speller(method.__name__, given)  # first, since the step may remove loops that it names
+        spelled, named = list(map(spell, arguments)), {key: spell(value) for key, value in options.items()}
         result = method(self, *arguments, **options)
         self._record(method.__name__, spelled, named, result)
         return result
@@ -82,9 +82,13 @@ def yes_or_no(value: object, what: str) -> bool:
 def one_of(value: object, choices: Collection[str], what: str) -> str:
     if isinstance(value, str) and value in choices:
         return value
+    raise none_named(value, choices, what)
+
+
+def none_named(value: object, choices: Collection[str], what: str) -> ScheduleError:
     close = difflib.get_close_matches(str(value), choices, n=1)
     hint = f"Did you mean {close[0]}? " if close else ""
-    raise ScheduleError(f"There is no {what} {str(value)[:60]}.", f"{hint}There are: {', '.join(choices)}.")
+    return ScheduleError(f"There is no {what} {str(value)[:60]}.", f"{hint}There are: {', '.join(choices)}.")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nautilus.errors import ScheduleError
-from nautilus.ir import dtypes, expr
+from nautilus.ir import dtypes, expr, freedoms
 from nautilus.ir.expr import Load, all_of, less, op
 from nautilus.ir.index import UnitAxis, Var, index, lasting_axis
 from nautilus.ir.names import Namer
@@ -16,13 +16,7 @@ from nautilus.ir.tensor import Tensor
 from nautilus.schedule import common, operands
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.inlining import with_inlined
-from nautilus.schedule.primitives.base import (
-    SCOPES,
-    LoopRef,
-    one_of,
-    primitive,
-    whole_number,
-)
+from nautilus.schedule.primitives.base import SCOPES, LoopRef, one_of, primitive, whole_number
 from nautilus.schedule.primitives.checks import (
     as_list,
     reads_of,
@@ -62,7 +56,7 @@ def cache_operands(
     `dtype`, a sum's factors and masks that use only `axes` become one tile of that type.
     """
     stage, scope = schedule[tensor], one_of(scope, SCOPES, "scope")
-    formula = reduction_of(schedule, stage)
+    formula = reduction_of(stage)
     chosen = [loop.axis for loop in map(stage.find, as_list(axes)) if loop.axis]
     staged = dict(_shared_tiles(schedule, scope))
     found = operands.operands_within(formula, chosen)
@@ -71,7 +65,7 @@ def cache_operands(
         formula, part = operands.joined(formula, chosen, one_of(dtype, dtypes.FLOATS, "float type"))
         found = [part] if part else []
         if part and not operands.is_exact(part):
-            schedule.freedoms[f"a computed factor is rounded to {dtype}"] = None
+            schedule.freedoms[freedoms.rounded_to(dtype)] = None
     if not found:
         cause = f"No part of the term of {stage.name} reads memory through just these axes."
         raise ScheduleError(cause, "Name a reduction axis and the other axes of one operand.")
@@ -90,11 +84,9 @@ def cache_common(schedule: Schedule, tensor: StageRef, scope: str, readers: Sequ
     if not aligned or part is None or (isinstance(part, Load) and schedule.producer(source)):
         raise ScheduleError(f"These stages compute nothing alike from {schedule.names[source]}.")
     axes = operands.axes_in_memory_order(part, own[0].axes + own[0].reduce_axes)
-    name, value = (
-        _name_of(schedule, part, axes) or schedule.names[source],
-        operands.in_bounds_everywhere(part),
-    )
-    cache = schedule.add_stage(f"{name}_{scope}", Formula(axes, value), next(iter(formulas)))
+    name = _name_of(schedule, part, axes) or schedule.names[source]
+    value = Formula(axes, operands.in_bounds_everywhere(part))
+    cache = schedule.add_stage(f"{name}_{scope}", value, next(iter(formulas)))
     cache.declared_scope = scope
     for (stage, formula), pairs in zip(formulas.items(), aligned, strict=True):
         read = Load(cache.tensor, tuple(index(pairs[axis]) for axis in axes))
@@ -109,7 +101,7 @@ def cache_write(schedule: Schedule, tensor: StageRef, scope: str, readers: Seque
     `readers` use it too, in place of `tensor`.
     """
     stage, scope = schedule[tensor], one_of(scope, SCOPES, "scope")
-    require_unscheduled_reduction(schedule, stage, "cache_write")
+    require_unscheduled_reduction(stage, "cache_write")
     dtype = None if stage.formula.combiner else stage.tensor.dtype  # a sum is rounded only as it is stored
     stages, reads = reads_of(schedule, stage.tensor, readers) if readers else ({}, [])
     role = "value" if scope == "global" else scope
@@ -139,9 +131,8 @@ def pad(
     if not isinstance(multiples, list | tuple) or len(multiples) != len(source.shape):
         raise ScheduleError(f"pad takes a list with one multiple for each axis of {source!r}.")
     steps = [whole_number(multiple, "A multiple", most=4096) for multiple in multiples]
-    axes = _axes_like(
-        reads[0], [-(-size // step) * step for size, step in zip(source.shape, steps, strict=True)]
-    )
+    shape = [-(-size // step) * step for size, step in zip(source.shape, steps, strict=True)]
+    axes = _axes_like(reads[0], shape)
     inside = all_of(less(axis, extent) for axis, extent in zip(axes, source.shape, strict=True))
     term: Expr = Load(source, tuple(map(index, axes)))
     if source.size:  # an empty copy is never made, but later steps must still find its read

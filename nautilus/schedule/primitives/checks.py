@@ -12,9 +12,7 @@ from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import Loop
-from nautilus.schedule.primitives.base import (
-    LoopRef,
-)
+from nautilus.schedule.primitives.base import LoopRef
 
 if TYPE_CHECKING:
     from nautilus.schedule.schedule import Schedule, StageRef
@@ -27,7 +25,7 @@ def unmarked(stage: Stage, reference: LoopRef) -> Loop:
     return loop
 
 
-def distinct(stage: Stage, loops: list[Loop]) -> list[Loop]:
+def distinct(loops: list[Loop]) -> list[Loop]:
     for position, loop in enumerate(loops):
         if loop in loops[:position]:
             raise ScheduleError(f"The loop {loop} is named twice.")
@@ -40,13 +38,13 @@ def require_shared(stage: Stage, fate: str) -> None:
         raise ScheduleError(f"{stage.name} is not in shared memory, so it cannot be {fate}.", remedy)
 
 
-def reduction_of(schedule: Schedule, stage: Stage) -> Formula:
+def reduction_of(stage: Stage) -> Formula:
     if not stage.formula.combiner:
         raise ScheduleError(f"{stage.name} is not a reduction.")
-    return schedule.expanded()[stage]
+    return stage.schedule.expanded()[stage]
 
 
-def require_unscheduled_reduction(schedule: Schedule, stage: Stage, action: str) -> None:
+def require_unscheduled_reduction(stage: Stage, action: str) -> None:
     if any(loop.reduces and (loop.steps or stage.guests(loop)) for loop in stage.tree.loops):
         cause = f"The reduction of {stage.name} has been scheduled already."
         raise ScheduleError(cause, f"Apply {action} first, and schedule the stage that it returns.")

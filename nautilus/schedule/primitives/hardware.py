@@ -8,13 +8,7 @@ from typing import TYPE_CHECKING
 
 from nautilus.errors import ScheduleError
 from nautilus.schedule.loops import Loop
-from nautilus.schedule.primitives.base import (
-    LoopRef,
-    one_of,
-    primitive,
-    whole_number,
-    yes_or_no,
-)
+from nautilus.schedule.primitives.base import LoopRef, one_of, primitive, whole_number, yes_or_no
 from nautilus.schedule.primitives.checks import require_shared, unmarked
 from nautilus.target.matrix_units import MATRIX_UNITS
 

@@ -6,14 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nautilus.errors import ScheduleError
-from nautilus.schedule.loops import THREAD_UNITS, VIRTUAL_THREAD, Fuse, Loop, Split
-from nautilus.schedule.primitives.base import (
-    LoopRef,
-    ThreadAxis,
-    primitive,
-    thread_axis,
-    whole_number,
-)
+from nautilus.schedule.loops import THREAD_UNITS, VIRTUAL_THREAD, Fuse, Loop, Split, listed
+from nautilus.schedule.primitives.base import LoopRef, ThreadAxis, primitive, thread_axis, whole_number
 from nautilus.schedule.primitives.checks import distinct, unmarked
 
 if TYPE_CHECKING:
@@ -41,7 +35,7 @@ def tile(
     stage: Stage, x_parent: LoopRef, y_parent: LoopRef, x_factor: int, y_factor: int
 ) -> tuple[Loop, Loop, Loop, Loop]:
     """Splits two loops and puts both outer parts outside: x_outer, y_outer, x_inner, y_inner."""
-    x, y = distinct(stage, [_unclaimed(stage, loop, "tile") for loop in (x_parent, y_parent)])
+    x, y = distinct([_unclaimed(stage, loop, "tile") for loop in (x_parent, y_parent)])
     factors = whole_number(x_factor, "x_factor"), whole_number(y_factor, "y_factor")
     x_outer, x_inner = _split(stage, x, factors[0], None, ())
     y_outer, y_inner = _split(stage, y, factors[1], None, ())
@@ -52,15 +46,15 @@ def tile(
 @primitive
 def fuse(stage: Stage, *loops: LoopRef, name: str = "") -> Loop:
     """Joins neighbouring loops into one."""
-    parts = distinct(stage, [_unclaimed(stage, loop, "fuse") for loop in loops])
+    parts = distinct([_unclaimed(stage, loop, "fuse") for loop in loops])
     if not parts:
         raise ScheduleError("fuse needs the loops to join.")
     parts.sort(key=stage.tree.leaves.index)
-    first, listed = stage.tree.leaves.index(parts[0]), ", ".join(map(str, parts))
+    first, names = stage.tree.leaves.index(parts[0]), listed(parts)
     if stage.tree.leaves[first : first + len(parts)] != parts:
-        raise ScheduleError(f"Only neighbours can be fused, which {listed} are not.", "Reorder them first.")
+        raise ScheduleError(f"Only neighbours can be fused, which {names} are not.", "Reorder them first.")
     if len({loop.reduces for loop in parts}) > 1:
-        raise ScheduleError(f"Some of {listed} are reduced over and some not.", "Fuse each kind apart.")
+        raise ScheduleError(f"Some of {names} are reduced over and some not.", "Fuse each kind apart.")
     if len(parts) == 1:
         return parts[0]
     (fused,) = stage.new_loops([name or "_".join(loop.name for loop in parts)], parts[0].reduces)
@@ -71,7 +65,7 @@ def fuse(stage: Stage, *loops: LoopRef, name: str = "") -> Loop:
 @primitive
 def reorder(stage: Stage, *loops: LoopRef) -> None:
     """Puts these loops in this order, in the positions that they held among the others."""
-    _reorder(stage, distinct(stage, [stage.leaf(loop) for loop in loops]))
+    _reorder(stage, distinct([stage.leaf(loop) for loop in loops]))
 
 
 @primitive

@@ -7,15 +7,9 @@ from typing import TYPE_CHECKING
 
 from nautilus.errors import ScheduleError
 from nautilus.ir.tensor import Tensor
-from nautilus.schedule.loops import Loop
-from nautilus.schedule.primitives.base import (
-    SCOPES,
-    LoopRef,
-    one_of,
-    primitive,
-    whole_number,
-)
-from nautilus.schedule.primitives.checks import distinct, require_shared
+from nautilus.schedule.loops import Loop, listed
+from nautilus.schedule.primitives.base import SCOPES, LoopRef, one_of, primitive, whole_number
+from nautilus.schedule.primitives.checks import as_list, distinct, require_shared
 
 if TYPE_CHECKING:
     from nautilus.schedule.stage import Stage
@@ -30,7 +24,8 @@ def compute_at(stage: Stage, parent: Stage | Tensor | str, scope: LoopRef) -> No
     loop = host.leaf(scope)
     _require_intermediate(stage, "computed inside another stage")
     if stage.schedule.stages.index(host) <= stage.schedule.stages.index(stage):
-        remedy = f"Compute it at a loop of a stage that reads it: {_readers(stage)}."
+        readers = ", ".join(reader.name for reader in stage.schedule.readers(stage.tensor))
+        remedy = f"Compute it at a loop of a stage that reads it: {readers}."
         raise ScheduleError(f"{stage.name} is not needed for {host.name}.", remedy)
     _require_outside(stage, host)
     _move(stage, (host, loop))
@@ -57,13 +52,11 @@ def roll(stage: Stage, parent: Stage | Tensor | str, scope: LoopRef) -> None:
 def store_with(stage: Stage, parent: Stage | Tensor | str, scope: LoopRef, axes: Sequence[LoopRef]) -> None:
     """Has the launch of `parent` store this stage too, at a loop: the elements at the parent's `axes`."""
     host = stage.schedule[parent]
-    loop, along = (
-        host.leaf(scope),
-        tuple(map(host.find, axes if isinstance(axes, list | tuple) else [axes])),
-    )
-    shape = tuple(own.axis.extent for own in along if own.axis and not own.reduces)
+    loop, along = host.leaf(scope), tuple(map(host.find, as_list(axes)))
+    shape = [own.axis.extent for own in along if own.axis and not own.reduces]
+    are_axes = len(set(along)) == len(along) == len(shape)
     alike = [extent for extent in shape if extent != 1] == [x for x in stage.tensor.shape if x != 1]
-    if not alike or len(set(along)) != len(along) or len(shape) != len(along) or stage.formula.combiner:
+    if not (are_axes and alike) or stage.formula.combiner:
         cause = f"{stage.name} must be elementwise, and have the shape of these axes of {host.name}."
         raise ScheduleError(cause, 'For a reduction, apply it to cache_read(..., "global", ...).')
     _require_outside(stage, host)
@@ -109,9 +102,9 @@ def set_scope(stage: Stage, scope: str) -> None:
 def transpose(stage: Stage, *axes: LoopRef) -> None:
     """Stores a shared tile with its axes in this order, by default reversed. The last is contiguous."""
     require_shared(stage, "transposed")
-    order = distinct(stage, [stage.find(axis) for axis in axes]) or list(reversed(stage.axis))
+    order = distinct([stage.find(axis) for axis in axes]) or list(reversed(stage.axis))
     if set(order) != set(stage.axis):
-        raise ScheduleError(f"transpose takes each axis once: {', '.join(map(str, stage.axis))}.")
+        raise ScheduleError(f"transpose takes each axis once: {listed(stage.axis)}.")
     stage.storage_order = tuple(map(stage.axis.index, order))
 
 
@@ -152,7 +145,3 @@ def _require_outside(stage: Stage, host: Stage) -> None:
         raise ScheduleError(f"{host.name} is inlined, or is computed inside {stage.name}.")
     if host.host:
         _require_outside(stage, host.host[0])
-
-
-def _readers(stage: Stage) -> str:
-    return ", ".join(reader.name for reader in stage.schedule.readers(stage.tensor))

@@ -6,17 +6,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nautilus.errors import ScheduleError
-from nautilus.ir import dtypes, expr
+from nautilus.ir import dtypes, expr, freedoms
 from nautilus.ir.expr import Load, all_of, op
 from nautilus.ir.index import Var, index
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule import operands, parts
 from nautilus.schedule.formula import Formula
-from nautilus.schedule.primitives.base import (
-    LoopRef,
-    primitive,
-    whole_number,
-)
+from nautilus.schedule.primitives.base import LoopRef, primitive, whole_number
 from nautilus.schedule.primitives.checks import (
     reads_of,
     redirect,
@@ -27,8 +23,6 @@ from nautilus.schedule.repairs import find_repair
 
 if TYPE_CHECKING:
     from nautilus.schedule.schedule import Schedule, StageRef
-
-REORDERED = "sums and products are taken in another order"
 
 
 @primitive
@@ -62,7 +56,8 @@ def rfactor(schedule: Schedule, tensor: StageRef, axis: LoopRef, factor_axis: in
     )
     stage.tree.drop_reduction()
     stage.add_axes([kept], reduces=True)
-    _note_reordering(schedule, formula)
+    if formula.rounds_by_order:
+        schedule.freedoms[freedoms.REORDERED] = None
     return partial.tensor
 
 
@@ -73,10 +68,10 @@ def factor_out(schedule: Schedule, tensor: StageRef) -> Tensor:
     That is any common factor of a sum, or a positive constant factor of a maximum or minimum.
     """
     stage = schedule[tensor]
-    formula = reduction_of(schedule, stage)
+    formula = reduction_of(stage)
     if not (found := operands.common_factor(formula)):
         raise ScheduleError(f"{stage.name} has no common factor, or no plain bounds to say when it is empty.")
-    require_unscheduled_reduction(schedule, stage, "factor_out")
+    require_unscheduled_reduction(stage, "factor_out")
     term, factor = found
     rest = schedule.add_stage(f"{stage.name}_{formula.kind}", replace(formula, term=term), stage)
     whole = factor.value(Load(rest.tensor, tuple(map(index, formula.axes))))
@@ -85,7 +80,7 @@ def factor_out(schedule: Schedule, tensor: StageRef) -> Tensor:
     stage.formula = Formula(formula.axes, whole)
     stage.tree.drop_reduction()
     if whole.dtype in dtypes.FLOATS:
-        schedule.freedoms["a factor is moved out of a reduction"] = None
+        schedule.freedoms[freedoms.FACTOR_MOVED] = None
     return rest.tensor
 
 
@@ -96,10 +91,10 @@ def regroup(schedule: Schedule, tensor: StageRef, axis: LoopRef, factor: int) ->
     An operand that is read at `axis // factor` then depends on the group alone, and can be tiled.
     """
     stage, factor = schedule[tensor], whole_number(factor, "factor")
-    formula, cut = reduction_of(schedule, stage), stage.find(axis).axis
+    formula, cut = reduction_of(stage), stage.find(axis).axis
     if cut is None or cut not in formula.axes or cut.extent % factor:
         raise ScheduleError(f"regroup takes an axis that {stage.name} keeps, and a factor that divides it.")
-    require_unscheduled_reduction(schedule, stage, "regroup")
+    require_unscheduled_reduction(stage, "regroup")
     grouped = schedule.add_stage(
         f"{stage.name}_grouped", formula.in_digits(cut, factor), stage, stage.tensor.dtype
     )
@@ -116,10 +111,8 @@ def recompute(schedule: Schedule, tensor: StageRef, reader: StageRef) -> Tensor:
     Where those are few, the reduction's other readers are then free to keep it on the chip.
     """
     stage = schedule[tensor]
-    formula, (formulas, _) = (
-        reduction_of(schedule, stage),
-        reads_of(schedule, stage.tensor, [reader], always_expand=True),
-    )
+    formula = reduction_of(stage)
+    formulas, _ = reads_of(schedule, stage.tensor, [reader], always_expand=True)
     ((user, own),) = formulas.items()
     reads = [pair for pair in expr.guarded_loads(own.term) if pair[0].source is stage.tensor]
     if len(reads) != 1 or own.where is not expr.TRUE:
@@ -145,7 +138,7 @@ def rfactor_dependent(schedule: Schedule, tensor: StageRef, factor: int) -> tupl
     with a repair. Returns the new stages, the maximum's first. Their first axis is the part.
     """
     stage, span = schedule[tensor], whole_number(factor, "factor")
-    formulas, source = schedule.expanded(), reduction_of(schedule, stage)
+    formulas, source = schedule.expanded(), reduction_of(stage)
     lengths = [axis.extent for axis in source.reduce_axes]
     sums = {
         other: find_repair(other.name, formula, stage.tensor, source)
@@ -156,7 +149,7 @@ def rfactor_dependent(schedule: Schedule, tensor: StageRef, factor: int) -> tupl
     if len(lengths) != 1 or not sums:
         raise ScheduleError(f"No sum reads {stage.name} along its one axis.", "Use rfactor, or inline first.")
     for other in (stage, *sums):
-        require_unscheduled_reduction(schedule, other, "rfactor_dependent")
+        require_unscheduled_reduction(other, "rfactor_dependent")
     part = Var("part", max(-(-lengths[0] // span), 1))
     made: list[Tensor] = []
     for other in (stage, *sums):
@@ -168,10 +161,5 @@ def rfactor_dependent(schedule: Schedule, tensor: StageRef, factor: int) -> tupl
             other.formula = parts.repaired(other.formula, sums[other], made[0], source.combiner or "")
         other.tree.drop_reduction()
         other.add_axes([part], reduces=True)
-    schedule.freedoms["the parts of a sum are repaired as they are merged"] = None
+    schedule.freedoms[freedoms.PARTS_REPAIRED] = None
     return tuple(made)
-
-
-def _note_reordering(schedule: Schedule, formula: Formula) -> None:
-    if formula.rounds_by_order:
-        schedule.freedoms[REORDERED] = None

@@ -1,0 +1,16 @@
+"""The numeric freedoms that a kernel may take, in the words of its header.
+
+The schedule and the lowering note those that they take, and the checks widen their tolerance by them.
+"""
+
+REORDERED = "sums and products are taken in another order"
+FACTOR_MOVED = "a factor is moved out of a reduction"
+RUNNING_MAXIMUM = "a sum is taken under a running maximum, and repaired when that changes"
+PARTS_REPAIRED = "the parts of a sum are repaired as they are merged"
+APPROXIMATED = "exp, exp2, tanh and division use the hardware's approximations"
+TF32 = "float32 factors are cut short to TF32"
+FMA = "a product and a sum may be rounded as one (FMA)"
+
+
+def rounded_to(dtype: str) -> str:
+    return f"a computed factor is rounded to {dtype}"
