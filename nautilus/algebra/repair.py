@@ -81,9 +81,8 @@ def _outline(term: Expr, running: Expr) -> Expr:
                 done[node] = Op(node.name, tuple(map(visit, node.operands)), node.dtype)
             else:
                 is_constant = not any(isinstance(x, expr.Load) or x.vars for x in expr.walk(node))
-                done[node] = (
-                    node if is_constant else _role(f"x_{symbols}" if node not in holders else "?", node.dtype)
-                )
+                symbol = _role("?" if node in holders else f"x_{symbols}", node.dtype)
+                done[node] = node if is_constant else symbol
         return done[node]
 
     return visit(term)
@@ -187,11 +186,10 @@ def _from_sympy(value: Any, leaves: dict[Any, Expr], dtype: str) -> Expr:
         first, *others = sorted(value.args, key=lambda part: part.could_extract_minus_sign())
         total = convert(first)
         for part in others:
-            total = (
-                op("sub", total, convert(-part))
-                if part.could_extract_minus_sign()
-                else op("add", total, convert(part))
-            )
+            if part.could_extract_minus_sign():
+                total = op("sub", total, convert(-part))
+            else:
+                total = op("add", total, convert(part))
         return total
     above, below = sympy.fraction(value, exact=True)
     if below != 1 and (value.is_Mul or value.exp == -1):

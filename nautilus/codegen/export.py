@@ -20,6 +20,7 @@ SELF_TEST = "NAUTILUS_SELF_TEST"
 DEFAULT_SHARED_LIMIT = 48 * 1024  # a launch that needs more must ask for it
 FEWEST_SAMPLES = 1024
 FLOPS_AN_INTERVAL_OPERATION = 50  # a guess, which only sets how large an output is compared whole
+_SELF_TEST_HEADERS = ("algorithm", "cstdio", "cstdlib", "functional", "vector")
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,10 @@ def print_file(
     self_test = "\n".join(_self_test(program, module, name, target, dialect))
 
     in_source, in_launcher = dialect.helpers_for(source.text), dialect.helpers_for(source.text + launcher)
-    for_launcher = {name: text for name, text in in_launcher.items() if name not in in_source}
-    for_test = {
-        name: text for name, text in dialect.helpers_for(self_test).items() if name not in in_launcher
-    }
-    includes = "\n".join(
-        f"#include <{h}>" for h in ("algorithm", "cstdio", "cstdlib", "functional", "vector")
-    )
+    for_launcher = {helper: text for helper, text in in_launcher.items() if helper not in in_source}
+    in_test = dialect.helpers_for(self_test)
+    for_test = {helper: text for helper, text in in_test.items() if helper not in in_launcher}
+    includes = "\n".join(f"#include <{header}>" for header in _SELF_TEST_HEADERS)
     return (
         "".join(f"{line}\n" for line in _header(program, provenance, _command(dialect, file_name)))
         + f"{source.text.rstrip()}{join_helpers(for_launcher)}\n\n{launcher}\n\n"
@@ -93,15 +91,14 @@ def _launcher(
         f"{'const ' if buffer not in written and buffer.size else ''}{_outside_type(buffer)}* {names[buffer]}"
         for buffer in module.args
     ]
-    pointers = [names[buffer] for buffer in module.args if buffer.size] + ["workspace"] * bool(
-        module.workspace_bytes
-    )
+    pointers = [names[buffer] for buffer in module.args if buffer.size]
+    if module.workspace_bytes:
+        pointers.append("workspace")
 
     body = []
     if pointers:
-        body.append(
-            f"if ({' || '.join(f'!{pointer}' for pointer in pointers)}) return {api}ErrorInvalidValue;"
-        )
+        any_null = " || ".join(f"!{pointer}" for pointer in pointers)
+        body.append(f"if ({any_null}) return {api}ErrorInvalidValue;")
         low_bits = " | ".join(f"size_t({pointer})" for pointer in pointers)
         body.append(f"if (({low_bits}) % 16 != 0) return {dialect.misaligned_error};")
     for buffer in module.workspace:

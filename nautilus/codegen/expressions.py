@@ -64,12 +64,8 @@ class ExpressionPrinter:
                 return self.code(Op(x.name, widened, "bool"))
             return convert(self.code(Op(x.name, widened, wide_type)), wide_type, x.dtype)
 
-        if (
-            x.name == "pow"
-            and x.dtype in dtypes.FLOATS
-            and not self.strict
-            and constant_value(x.operands[1]) == 2
-        ):
+        is_square = x.name == "pow" and constant_value(x.operands[1]) == 2
+        if is_square and x.dtype in dtypes.FLOATS and not self.strict:
             return call("square", self.code(x.operands[0]))
         operands = [self.code(operand) for operand in x.operands]
         if function := self.function_for(x):

@@ -52,8 +52,7 @@ class IndexPrinter:
                 yield f"const {'int64' if wide else 'int'} {name} = {code};"
 
     def _key(self, atom: Computed) -> Hashable:
-        """A variable that is declared again gets a new name, and so a new key."""
-        return atom, frozenset(self._names[var] for var in atom.vars if var in self._names)
+        return self._names.key(atom, atom.vars)
 
     def is_constant(self, index: Index) -> bool:
         return index.vars <= self.constants and not index.children

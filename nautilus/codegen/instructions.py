@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from nautilus.codegen.addresses import unrolled_in
+from nautilus.codegen.addresses import unrolled_in, varying_part
 from nautilus.codegen.expressions import ExpressionPrinter
 from nautilus.codegen.syntax import Code, call, infix, number, prefix
 from nautilus.codegen.wrappers import wrapper_for
@@ -21,10 +21,8 @@ class InstructionPrinter:
 
     def declare_descriptors(self, statement: Statement) -> Iterator[str]:
         """The declarations to put before a statement, for the multiplications under it."""
-        names, constants = (
-            self._expressions.names,
-            self._expressions.indices.constants | unrolled_in(statement),
-        )
+        names = self._expressions.names
+        constants = self._expressions.indices.constants | unrolled_in(statement)
         for step in (x for x in statements((statement,)) if isinstance(x, ops.GroupMultiply)):
             for start, layout in (step.a, step.a_layout), (step.b, step.b_layout):
                 base = _split(start, constants)[0]
@@ -66,13 +64,9 @@ class InstructionPrinter:
                 return list(map(self._address, (accumulator, a, b)))
             case ops.GroupMultiply():
                 keep = [] if step.accumulate is TRUE else [self._expressions.code(step.accumulate)]
-                a_code = self._descriptor(step.a, step.a_layout) if step.a_layout else self._address(step.a)
-                return [
-                    self._address(step.accumulator),
-                    a_code,
-                    self._descriptor(step.b, step.b_layout),
-                    *keep,
-                ]
+                left = self._descriptor(step.a, step.a_layout) if step.a_layout else self._address(step.a)
+                right = self._descriptor(step.b, step.b_layout)
+                return [self._address(step.accumulator), left, right, *keep]
             case ops.BulkLoad(target, tensor_map, corner, signal):
                 return [self._address(target), *self._box(tensor_map, corner), self._address(signal)]
             case ops.BulkStore(source, tensor_map, corner):
@@ -101,14 +95,13 @@ class InstructionPrinter:
         return call(function, self._address(start))
 
     def _key(self, base: Load, layout: ops.MatrixLayout) -> Hashable:
-        """A variable that is declared again gets a new name, and so a new descriptor."""
-        return base, layout, frozenset(self._expressions.names[var] for var in base.vars)
+        return self._expressions.names.key((base, layout), base.vars)
 
 
 def _split(start: Load, constants: set[Var]) -> tuple[Load, Index]:
     """A place that all unrolled steps share, and what each adds to its descriptor."""
     (offset,), unit = start.indices, _DESCRIPTOR_UNIT // dtypes.size_of(start.dtype)
-    base = offset.part(lambda atom: not atom.vars <= constants)
+    base = varying_part(offset, constants)
     if (offset - base).alignment % unit:
         return start, index(0)
     return Load(start.source, (base,)), (offset - base) // unit

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -72,6 +72,10 @@ class Names:
         clashes = name in self._reserved or _LOOKS_LIKE_A_MACRO.fullmatch(name)
         self._visible[thing] = self._namer(f"{name}_" if clashes else name)
         return self._visible[thing]
+
+    def key(self, value: Hashable, variables: Iterable[object]) -> Hashable:
+        """For a value of `variables`. Once one of them is declared again, the key is another."""
+        return value, frozenset(self[variable] for variable in variables if variable in self)
 
     def __getitem__(self, thing: object) -> str:
         return self._visible[thing]

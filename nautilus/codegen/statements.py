@@ -296,10 +296,9 @@ def _comments_first(block: Block) -> list[Statement]:
     ordered: list[Statement] = []
     for statement in block:
         place = len(ordered)
-        while (
-            isinstance(statement, thread.Comment) and place and isinstance(ordered[place - 1], thread.Declare)
-        ):
-            place -= 1
+        if isinstance(statement, thread.Comment):
+            while place and isinstance(ordered[place - 1], thread.Declare):
+                place -= 1
         ordered.insert(place, statement)
     return ordered
 

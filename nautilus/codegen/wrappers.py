@@ -91,11 +91,8 @@ def _matrices(move: ops.LoadMatrices | ops.StoreMatrices) -> Wrapper:
 
 def _warp_multiply(dtype: str) -> Wrapper:
     asm, kind, depth = _Assembly(), _PTX_TYPES[dtype], DEPTH_BYTES // dtypes.size_of(dtype)
-    sums, a, b = (
-        asm.array("+f", "sums", 4),
-        asm.array("r", "as_words(a)", 4),
-        asm.array("r", "as_words(b)", 2),
-    )
+    sums = asm.array("+f", "sums", 4)
+    a, b = asm.array("r", "as_words(a)", 4), asm.array("r", "as_words(b)", 2)
     return asm.wrapper(
         f"The warp adds a (16 x {depth}) times b ({depth} x 8) to its sums, on a tensor core.",
         f"mma_m16n8k{depth}_{kind}",

@@ -65,10 +65,8 @@ def signal_wait(statement: SignalWait, translator: Translator) -> Step:
     def step(frame: Frame, mask: Mask) -> Iterator[Stall]:
         parities = frame.batch.spread(parity(frame, mask) % 2)[0]
         for use in uses(frame, mask):
-            signal, own = (
-                frame.background.signals.find(use),
-                parities[use.threads - frame.batch.threads.start],
-            )
+            signal = frame.background.signals.find(use)
+            own = parities[use.threads - frame.batch.threads.start]
             for each in sorted(set(own.tolist())):
                 yield from signal.wait(Use(use.element, use.threads[own == each], use.origin), each)
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from nautilus.emulate.arguments import check_arrays
-from nautilus.emulate.bounds import distance
 from nautilus.emulate.demand import Box, cost, grid, shape_of, whole
 from nautilus.emulate.reference import estimate
 from nautilus.emulate.samples import is_poison
 from nautilus.emulate.semantics import Value
 from nautilus.emulate.sums import Freedoms
+from nautilus.emulate.tolerance import distance
 from nautilus.errors import ArgumentError, CheckError
 from nautilus.ir import dtypes
 from nautilus.ir.tensor import Program, Tensor

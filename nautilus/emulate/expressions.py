@@ -47,9 +47,8 @@ class Frame:
     def declare(self, buffer: Buffer) -> LocalMemory:
         lent = self.in_background and buffer in self.in_background.operands
         fresh = (OperandRegisters if lent else LocalMemory)(buffer, self.batch)
-        if isinstance(fresh, OperandRegisters) and isinstance(
-            old := self.memory.get(buffer), OperandRegisters
-        ):
+        old = self.memory.get(buffer)
+        if isinstance(fresh, OperandRegisters) and isinstance(old, OperandRegisters):
             fresh.lent_at = old.lent_at  # a loop's next trip gets the same registers
         self.memory[buffer] = fresh
         return fresh

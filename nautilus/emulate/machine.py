@@ -108,10 +108,8 @@ def _run_launch(plan: Plan, memory: dict[Buffer, GlobalArray], warp_size: int) -
 def _check_filled(launch: Launch, buffer: Buffer, array: GlobalArray) -> None:
     if array.writer.all():
         return
-    element, missed = (
-        Element(buffer, int(array.writer.argmin())),
-        buffer.size - np.count_nonzero(array.writer),
-    )
+    element = Element(buffer, int(array.writer.argmin()))
+    missed = buffer.size - np.count_nonzero(array.writer)
     stores = (
         statement.origin
         for statement in statements(launch.body)

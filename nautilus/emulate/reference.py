@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nautilus.emulate.arguments import check_arrays
-from nautilus.emulate.bounds import Estimate, cast_error, distance, held_cast, held_type, operator_error
 from nautilus.emulate.demand import Box, cost, demands, grid, shape_of, whole
 from nautilus.emulate.semantics import OPERATORS, Value
 from nautilus.emulate.sums import Freedoms, SumError, can_contract, contract, operands_of
+from nautilus.emulate.tolerance import Estimate, cast_error, distance, held_cast, held_type, operator_error
 from nautilus.errors import LimitError
 from nautilus.ir.expr import COMBINERS, Const, Load, Op, Reduce, identity, op
 from nautilus.ir.index import Index, Var
@@ -233,11 +233,9 @@ class _Evaluator:
         first: Value = np.int64(none)
         lowest, highest = first, first * 0
         for inner, _ in self._sweep(reduction, [_masked_term(reduction)], places):
-            (value, error), (counts, doubt), at = (
-                self.at(term, inner),
-                self.at(where, inner),
-                inner.indices[axis],
-            )
+            value, error = self.at(term, inner)
+            counts, doubt = self.at(where, inner)
+            at = inner.indices[axis]
             wins = counts & ((value == best.value) | (value != value))
             first = np.minimum(first, np.where(wins, at, none).min(axis=0))
             if self.freedoms:

@@ -73,9 +73,8 @@ class Ledger:
         self.holder = np.full(cells, _NOBODY, np.int16)  # the buffer through which it was last written
         self.writer = np.full(cells, _NOBODY, np.int32)
         self.copier = np.full(cells, _NOBODY, np.int32)
-        self.unfenced = np.full(
-            cells if timeline else 0, _NOBODY, np.int32
-        )  # writers with no proxy fence since
+        # Writers with no proxy fence since.
+        self.unfenced = np.full(cells if timeline else 0, _NOBODY, np.int32)
         # Two readers are enough: if any differs from a writer, then the lowest or the highest does.
         self.lowest_reader = np.full(cells, _NOBODY_LOWEST, np.int32)
         self.highest_reader = np.full(cells, _NOBODY, np.int32)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nautilus.emulate.bounds import ROUNDOFF, Estimate, magnitude, within_type
 from nautilus.emulate.semantics import Value
+from nautilus.emulate.tolerance import ROUNDOFF, Estimate, magnitude, within_type
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Load, Op, Reduce, cast, const, constant_value, op
 from nautilus.ir.node import Expr

@@ -128,7 +128,7 @@ class Timeline:
         (self.writes if writing else self.reads)[touch.chunks[:, None], columns] = self.tick(touch.origin)
 
     def _check(self, touch: Touch, writing: bool, known: Value) -> None:
-        for history, rivals in ((self.reads, _RIVAL_READS), (self.writes, _RIVAL_WRITES))[not writing :]:
+        for history, rivals in [(self.reads, _RIVAL_READS)] * writing + [(self.writes, _RIVAL_WRITES)]:
             times: Value = history.take(touch.chunks, axis=0)
             if (unordered := times > known).any():
                 entry, column = divmod(int(unordered.argmax()), times.shape[1])

@@ -8,7 +8,6 @@ from nautilus.ir.expr import Load
 from nautilus.ir.index import Var
 from nautilus.ir.thread import Barrier, Block, Buffer, Launch, Let, Module, Roles, Scope, statements
 
-_WARPGROUP = 128
 _FACTORS = ("float16", "bfloat16", "float32")
 _SWIZZLES = (32, 64, 128)
 _MOST_COUNTED = 2**20 - 1  # arrivals or bytes, in one phase of a signal
@@ -24,7 +23,7 @@ def _roles_part_the_block(launch: Launch, module: Module) -> Iterator[str]:
         if sum(sizes) != launch.threads or any(size < 1 or size % module.warp_size for size in sizes):
             yield f"roles of {sizes} threads do not part {launch.threads} threads into whole warps"
         if trades := [role.registers for role in statement.roles if role.registers is not None]:
-            if any(size % _WARPGROUP for size in sizes):
+            if any(size % ptx.WARPGROUP for size in sizes):
                 yield f"roles of {sizes} threads trade registers, which only whole warpgroups can"
             if any(count % 8 or not 24 <= count <= 256 for count in trades):
                 yield f"roles ask for {trades} registers, not multiples of 8 from 24 to 256"

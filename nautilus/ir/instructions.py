@@ -13,6 +13,8 @@ from nautilus.ir.index import Index
 from nautilus.ir.node import Expr
 from nautilus.ir.thread import Buffer, Instruction, TensorMap
 
+WARPGROUP = 128  # threads
+
 # A whole warp executes these.
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from nautilus.ir import dtypes
-from nautilus.ir.expr import TRUE, Named, as_index
+from nautilus.ir.expr import TRUE, Named, as_index, loads
 from nautilus.ir.index import Index, Var
 from nautilus.ir.node import Expr
 from nautilus.ir.origin import NOWHERE, Origin
@@ -174,9 +174,7 @@ class Launch:
     shared: tuple[Buffer, ...]  # two whose lives do not meet may overlap
     body: Block
     min_blocks: int = 1  # that an SM should hold; this caps the registers
-    tensor_maps: tuple[
-        TensorMap, ...
-    ] = ()  # further parameters; their buffers are in `reads` or `writes` too
+    tensor_maps: tuple[TensorMap, ...] = ()  # further parameters, of buffers in `reads` or `writes`
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -239,6 +237,19 @@ def expressions_of(statement: Statement) -> tuple[Expr, ...]:
             values = (x for value in vars(statement).values() for x in _as_tuple(value))
             return tuple(value for value in values if isinstance(value, Expr))
     return ()
+
+
+def accesses_of(statement: Statement) -> Iterator[tuple[Buffer, Index]]:
+    """Each buffer and offset that the statement itself names, its reads first."""
+    for load in loads(*expressions_of(statement)):
+        if isinstance(load.source, Buffer):
+            yield load.source, load.indices[0]
+    match statement:
+        case Store():
+            yield statement.buffer, statement.offset
+        case Copy():
+            yield statement.source, statement.source_offset
+            yield statement.target, statement.target_offset
 
 
 def statements(block: Block) -> Iterator[Statement]:

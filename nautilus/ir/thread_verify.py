@@ -170,10 +170,8 @@ def _copies_are_single_accesses(launch: Launch, module: Module) -> Iterator[str]
     for copy in statements(launch.body):
         if isinstance(copy, Copy):
             source, target = copy.source, copy.target
-            what, size = (
-                f"the copy from {source.name} to {target.name}",
-                copy.count * dtypes.size_of(source.dtype),
-            )
+            what = f"the copy from {source.name} to {target.name}"
+            size = copy.count * dtypes.size_of(source.dtype)
             if source.dtype != target.dtype:
                 yield f"{what} changes {source.dtype} to {target.dtype}"
             if size not in ((4, 8, 16) if copy.asynchronous else (2, 4, 8, 16)):

@@ -8,7 +8,7 @@ is an unknown within its span, and the ranges of the indices are halved until th
 from __future__ import annotations
 
 from nautilus.errors import DefinitionError
-from nautilus.ir import dtypes
+from nautilus.ir import dtypes, spans
 from nautilus.ir.expr import (
     FALSE,
     Load,
@@ -24,11 +24,10 @@ from nautilus.ir.expr import (
 )
 from nautilus.ir.index import Atom, Computed, Index, Quotient, Remainder, Var, index
 from nautilus.ir.node import Expr
+from nautilus.ir.spans import Box, Span
 from nautilus.ir.tensor import Tensor
-from nautilus.lang import spans
-from nautilus.lang.inequalities import Every, Formula, OutOfSteps, Point, Solver, Some, between
+from nautilus.lang.inequalities import Condition, Every, OutOfSteps, Point, Solver, Some, between
 from nautilus.lang.names import count_of
-from nautilus.lang.spans import Box, Span
 
 _STEPS = 60_000  # for one subscript; about a quarter of a second
 
@@ -129,13 +128,13 @@ def _guarded_range(var: Var, guard: Expr) -> Span:
 
 
 class _Model:
-    """Integer nodes as linear sums of unknowns, conditions as formulas, and the facts that tie them."""
+    """Integer nodes as linear sums of unknowns, truth values as conditions, and the facts that tie them."""
 
     def __init__(self, box: Box, *roots: Expr) -> None:
         self.box, self.spans = box, spans.spans(box, *roots)
-        self.facts: list[Formula] = [between(low, var, high) for var, (low, high) in box.items()]
+        self.facts: list[Condition] = [between(low, var, high) for var, (low, high) in box.items()]
         self.values: dict[Expr, Index] = {}
-        self.cases: dict[Expr, dict[bool, Formula]] = {}
+        self.cases: dict[Expr, dict[bool, Condition]] = {}
         self.quotients: dict[tuple[Index, int], Index] = {}
         for node in self.spans:
             if node.dtype == "bool":
@@ -167,11 +166,8 @@ class _Model:
     def _value(self, node: Expr) -> Index:
         if isinstance(node, Index):
             return node.replace(self._atom)
-        if (
-            isinstance(node, Op)
-            and node.name == "mul"
-            and (twin := op("mul", *node.operands[::-1])) in self.values
-        ):
+        twin = op("mul", *node.operands[::-1]) if isinstance(node, Op) and node.name == "mul" else None
+        if twin and twin in self.values:
             return self.values[twin]  # a guard on i * j also holds for j * i
         span = self.spans[node]
         if not isinstance(node, Op) or span[0] == span[1] or spans.unwrapped(node, self.spans) != span:
@@ -206,13 +202,13 @@ class _Model:
                 return quotient if name == "floordiv" else left - quotient * constant
         return self._unknown(span)
 
-    def _either(self, cases: dict[bool, Formula], chosen: Index, other: Index, span: Span) -> Index:
+    def _either(self, cases: dict[bool, Condition], chosen: Index, other: Index, span: Span) -> Index:
         result = self._unknown(span)
         sides = (cases[True], chosen), (cases[False], other)
         self.facts.append(Some(tuple(Every((case, between(side, result, side))) for case, side in sides)))
         return result
 
-    def _cases(self, node: Expr) -> dict[bool, Formula]:
+    def _cases(self, node: Expr) -> dict[bool, Condition]:
         match node:
             case Op("not", (only,)):
                 return _negated(self.cases[only])
@@ -235,13 +231,13 @@ class _Model:
         return _at_least_zero(self._unknown(self.spans[node]) - 1)
 
 
-def _at_least_zero(value: Index) -> dict[bool, Formula]:
+def _at_least_zero(value: Index) -> dict[bool, Condition]:
     return {True: value, False: -1 - value}
 
 
-def _negated(cases: dict[bool, Formula]) -> dict[bool, Formula]:
+def _negated(cases: dict[bool, Condition]) -> dict[bool, Condition]:
     return {True: cases[False], False: cases[True]}
 
 
-def _both(left: dict[bool, Formula], right: dict[bool, Formula]) -> dict[bool, Formula]:
+def _both(left: dict[bool, Condition], right: dict[bool, Condition]) -> dict[bool, Condition]:
     return {True: Every((left[True], right[True])), False: Some((left[False], right[False]))}

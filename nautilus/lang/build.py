@@ -57,9 +57,8 @@ def _holds(dtype: str, number: Number) -> bool:
 def common_type(*operands: Operand) -> str:
     """The type of a selection among `operands`. Arithmetic on them is done in its `arithmetic_type`."""
     types = {operand.dtype for operand in operands if isinstance(operand, Expr)} or {"bool"}
-    dtype = (
-        types.pop() if len(types) == 1 else min(map(dtypes.arithmetic_type, types), key=_WIDEST_FIRST.index)
-    )
+    widest = min(map(dtypes.arithmetic_type, types), key=_WIDEST_FIRST.index)
+    dtype = types.pop() if len(types) == 1 else widest
     misfits = [number for operand in operands for number in _numbers(operand) if not _holds(dtype, number)]
     if not misfits:
         return dtype

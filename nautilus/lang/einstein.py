@@ -15,7 +15,7 @@ from nautilus.lang import limits
 from nautilus.lang.build import Operand, apply
 from nautilus.lang.loads import load
 from nautilus.lang.names import checked_name, count_of, type_named
-from nautilus.lang.reductions import Loop, reduction
+from nautilus.lang.reductions import Range, reduction
 from nautilus.lang.text import as_typed
 from nautilus.lang.values import Tensor, define
 
@@ -97,7 +97,7 @@ def einsum(equation: str, *operands: AnyTensor, name: str = "einsum") -> Tensor:
         for labels, operand in zip(parsed.operands, operands, strict=True)
     ]
     value = reduce(partial(apply, "mul"), factors)
-    if loops := [Loop(axis) for label, axis in axes.items() if label not in parsed.result]:
+    if loops := [Range(axis) for label, axis in axes.items() if label not in parsed.result]:
         value = reduction("sum", value, loops)
     return define(checked_name(name), [axes[label] for label in parsed.result], value, None)
 

@@ -11,11 +11,11 @@ from nautilus.errors import DefinitionError
 from nautilus.ir.expr import TRUE, guarded_loads
 from nautilus.ir.index import Var
 from nautilus.ir.node import Expr
+from nautilus.ir.spans import of_index
 from nautilus.ir.tensor import Tensor
 from nautilus.lang.build import Operand, typed
-from nautilus.lang.formula import Formula, at_line, subscripts_of
+from nautilus.lang.formula import FormulaReader, at_line, subscripts_of
 from nautilus.lang.loads import check_rank
-from nautilus.lang.spans import of_index
 
 Build = Callable[[Sequence[int]], tuple[list[Var], Operand]]  # the axes and the formula, for a shape
 
@@ -30,7 +30,7 @@ class Use:
 
 
 class Extents:
-    def __init__(self, right: ast.expr, formula: Formula) -> None:
+    def __init__(self, right: ast.expr, formula: FormulaReader) -> None:
         self.formula = formula
         self.uses: dict[str, list[Use]] = {}
         self.tensors: list[Tensor] = []
@@ -38,7 +38,7 @@ class Extents:
             self.uses.setdefault(use.node.id, []).append(use)
 
     def _find(self, right: ast.expr) -> Iterator[Use]:
-        """Goes only where the notation has meaning, and leaves the rest for `Formula` to refuse."""
+        """Goes only where the notation has meaning, and leaves the rest for `FormulaReader` to refuse."""
         pending: list[tuple[ast.expr, frozenset[str], Tensor | None, int | None]] = [
             (right, frozenset(), None, None)
         ]

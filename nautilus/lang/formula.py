@@ -23,7 +23,7 @@ from nautilus.lang.build import Operand, apply, convert, where
 from nautilus.lang.literals import literal
 from nautilus.lang.loads import load
 from nautilus.lang.names import TYPES, did_you_mean
-from nautilus.lang.reductions import KINDS, Loop, loop, reduction
+from nautilus.lang.reductions import KINDS, Range, loop, reduction
 
 BUILT_IN_CONSTANTS = {"inf": math.inf, "pi": math.pi, "nan": math.nan}
 
@@ -83,16 +83,14 @@ def check_size(statement: ast.stmt) -> None:
         operations += sum(
             isinstance(node, ast.operator | ast.cmpop | ast.Call | ast.Subscript) for node in level
         )
-        if (
-            operations > 4 * limits.MAX_OPERATIONS
-        ):  # index arithmetic folds away, so the exact check comes later
+        if operations > 4 * limits.MAX_OPERATIONS:  # index arithmetic folds, so the exact check comes later
             raise limits.too_long()
         if not level:
             return
     raise limits.too_deep()
 
 
-class Formula:
+class FormulaReader:
     """Reads the expressions of one statement."""
 
     def __init__(self, constants: Mapping[str, Number], tensors: Mapping[str, Tensor]) -> None:
@@ -234,7 +232,7 @@ class Formula:
         self.indices, self._open = indices, open_axes
         return result
 
-    def _loop(self, clause: ast.comprehension) -> Loop:
+    def _loop(self, clause: ast.comprehension) -> Range:
         match clause:
             case ast.comprehension(
                 ast.Name(name), ast.Call(ast.Name("range"), [_, *more] as given, []), _, 0

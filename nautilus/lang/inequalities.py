@@ -18,18 +18,18 @@ _Rows = dict[frozenset[tuple[Atom, int]], int]  # terms -> offset, for offset + 
 
 @dataclass(frozen=True)
 class Every:
-    parts: tuple[Formula, ...]
+    parts: tuple[Condition, ...]
 
 
 @dataclass(frozen=True)
 class Some:
-    parts: tuple[Formula, ...]
+    parts: tuple[Condition, ...]
 
 
-Formula = Index | Every | Some  # an index says that it is at least 0; each of its atoms is an unknown
+Condition = Index | Every | Some  # an index says that it is at least 0; each of its atoms is an unknown
 
 
-def between(low: IndexLike, value: IndexLike, high: IndexLike) -> Formula:
+def between(low: IndexLike, value: IndexLike, high: IndexLike) -> Condition:
     return Every((index(value) - low, index(high) - value))
 
 
@@ -46,9 +46,9 @@ class Solver:
         if self.steps < 0:
             raise OutOfSteps
 
-    def solve(self, *formulas: Formula) -> Point | None:
+    def solve(self, *conditions: Condition) -> Point | None:
         """Alternatives are opened only when the point found without them breaks them."""
-        cases = [list(formulas)]
+        cases = [list(conditions)]
         while cases:
             inequalities, alternatives = _sort(cases.pop())
             point = self._eliminate(inequalities)
@@ -61,12 +61,12 @@ class Solver:
             cases += [[*inequalities, *others, part] for part in reversed(broken.parts)]
         return None
 
-    def _holds(self, formula: Formula, point: Point) -> bool:
+    def _holds(self, condition: Condition, point: Point) -> bool:
         self.spend(1)
-        if isinstance(formula, Index):
-            return _value(formula.terms, formula.offset, point) >= 0
-        enough = any if isinstance(formula, Some) else all
-        return enough(self._holds(part, point) for part in formula.parts)
+        if isinstance(condition, Index):
+            return _value(condition.terms, condition.offset, point) >= 0
+        enough = any if isinstance(condition, Some) else all
+        return enough(self._holds(part, point) for part in condition.parts)
 
     def _eliminate(self, inequalities: list[Index]) -> Point | None:
         rows: _Rows = {}
@@ -106,15 +106,15 @@ class Solver:
         return True
 
 
-def _sort(formulas: list[Formula]) -> tuple[list[Index], list[Some]]:
+def _sort(conditions: list[Condition]) -> tuple[list[Index], list[Some]]:
     inequalities, alternatives = [], []
-    for formula in formulas:  # which grows as conjunctions are opened
-        if isinstance(formula, Every):
-            formulas += formula.parts
-        elif isinstance(formula, Some):
-            alternatives.append(formula)
+    for condition in conditions:  # which grows as conjunctions are opened
+        if isinstance(condition, Every):
+            conditions += condition.parts
+        elif isinstance(condition, Some):
+            alternatives.append(condition)
         else:
-            inequalities.append(formula)
+            inequalities.append(condition)
     return inequalities, alternatives
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from nautilus.errors import DefinitionError
 from nautilus.ir.dtypes import Number
 from nautilus.ir.expr import COMPARISONS
+from nautilus.ir.spans import ON_INTEGERS
 from nautilus.lang.limits import check_constant_bits
 
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
@@ -32,13 +33,13 @@ def _power(base: int, exponent: int) -> int:
     return int(base**exponent)
 
 
-ON_INTEGERS: dict[str, Callable[..., int]] = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "abs": abs,
-    "max": max, "min": min, "floor": int, "ceil": int, "pow": _power, "shl": _shift_left,
-    "shr": operator.rshift, "bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor,
-    "floordiv": lambda left, right: left // right if right else 0,
-    "mod": lambda left, right: left % right if right else 0,
-}  # fmt: skip
+_ON_INTEGERS: dict[str, Callable[..., int]] = {
+    **ON_INTEGERS,
+    "floor": int,
+    "ceil": int,
+    "pow": _power,
+    "shl": _shift_left,
+}
 
 
 def literal(value: Number) -> Number:
@@ -53,8 +54,8 @@ def fold(name: str, *numbers: Number) -> Number:
     if name in ("shl", "shr") and numbers[1] < 0:
         raise DefinitionError(f"A shift by {numbers[1]} has no meaning.", "Shift the other way.")
     is_whole = all(isinstance(number, int) for number in numbers)
-    if is_whole and name in ON_INTEGERS and not (name == "pow" and numbers[1] < 0):
-        return literal(ON_INTEGERS[name](*numbers))
+    if is_whole and name in _ON_INTEGERS and not (name == "pow" and numbers[1] < 0):
+        return literal(_ON_INTEGERS[name](*numbers))
     with np.errstate(all="ignore"):
         result = float(_ON_FLOATS[name](*map(np.float64, numbers)))
     return literal(int(result)) if name in ("floor", "ceil") and math.isfinite(result) else result

@@ -7,12 +7,12 @@ from nautilus.ir import dtypes
 from nautilus.ir.expr import Const, Load, Op, walk
 from nautilus.ir.index import Computed, Index, index
 from nautilus.ir.node import Expr
+from nautilus.ir.spans import span
 from nautilus.ir.tensor import Tensor
 from nautilus.lang.bounds import depends_on_data
 from nautilus.lang.build import Operand, apply, convert, typed, where
 from nautilus.lang.limits import checked
 from nautilus.lang.names import count_of
-from nautilus.lang.spans import span
 
 
 def check_rank(tensor: Tensor, count: int) -> None:

@@ -25,11 +25,11 @@ from nautilus.ir.node import Expr
 from nautilus.lang import limits
 from nautilus.lang.build import Operand, common_type, convert
 from nautilus.lang.extents import Extents
-from nautilus.lang.formula import Formula, at_line, check_size, excerpt, subscripts_of
+from nautilus.lang.formula import FormulaReader, at_line, check_size, excerpt, subscripts_of
 from nautilus.lang.literals import literal
 from nautilus.lang.loads import check_rank
 from nautilus.lang.names import TYPES, count_of, did_you_mean, type_named
-from nautilus.lang.reductions import Loop, reduction
+from nautilus.lang.reductions import Range, reduction
 from nautilus.lang.text import MAX_BYTES, decode, plain_lines, statements
 from nautilus.lang.values import Program, Tensor, define, shape_of
 
@@ -169,7 +169,7 @@ class _Reader:
     def _number(self, node: ast.expr, subject: str, remedy: str) -> Number:
         names = (x.id for x in ast.walk(node) if isinstance(x, ast.Name) and x.id not in self.constants)
         reads_tensor = any(name in self.tensors for name in names)
-        value = None if reads_tensor else Formula(self.constants, self.tensors).read(node)
+        value = None if reads_tensor else FormulaReader(self.constants, self.tensors).read(node)
         if isinstance(value, Expr):
             value = constant_value(value)
         if not isinstance(value, Number):
@@ -207,15 +207,15 @@ class _Reader:
             self._introduce(name, left.lineno)
         self._check_order(name, right)
         names = self._left_indices(name, left)
-        extents = Extents(right, Formula(self.constants, self.tensors))
+        extents = Extents(right, FormulaReader(self.constants, self.tensors))
         self.read.update(tensor.name for tensor in extents.tensors)
         self.read.update((extents.uses.keys() - names) & self.tensors.keys())  # scalars, named bare
         summed = extents.of_summed(names, is_sum)
 
         def build(shape: Sequence[int]) -> tuple[list[Var], Operand]:
-            formula = Formula(self.constants, self.tensors)
+            formula = FormulaReader(self.constants, self.tensors)
             axes = [formula.bind(*axis) for axis in zip(names, shape, strict=True)]
-            loops = [Loop(formula.bind(*axis)) for axis in summed.items()]
+            loops = [Range(formula.bind(*axis)) for axis in summed.items()]
             value = formula.read(right)
             if is_sum:
                 value = convert(value, dtypes.arithmetic_type(common_type(value)))

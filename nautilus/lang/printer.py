@@ -32,7 +32,7 @@ from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Program, Tensor
 from nautilus.lang.build import LARGEST_EXPANDED_POWER, Choice, Operand, apply, common_type, convert
 from nautilus.lang.loads import load
-from nautilus.lang.reductions import Loop, reduction
+from nautilus.lang.reductions import Range, reduction
 
 _LOOSEST_FIRST = (
     "where", "or", "and", "not", "lt le eq ne", "bitor", "bitxor", "bitand", "shl shr", "add sub",
@@ -102,13 +102,9 @@ class _Printer:
             case Op("where", (_, Load() as gather, _)) if self.short[gather].operand is node:
                 return self.short[gather]
             case Op("cast", (inner,)):
-                selects = isinstance(inner, Reduce) or (
-                    isinstance(inner, Op) and inner.name in ("max", "min")
-                )
-                spellings = self._spellings(inner) if selects else ()
-                return next(
-                    (spelling for spelling in spellings if spelling.operand is node), self._exact(inner)
-                )
+                selects = isinstance(inner, Op) and inner.name in ("max", "min")
+                spellings = self._spellings(inner) if selects or isinstance(inner, Reduce) else ()
+                return next((each for each in spellings if each.operand is node), self._exact(inner))
         for spelling in self._spellings(node):
             operand = spelling.operand
             if (convert(operand, node.dtype) if isinstance(operand, Choice) else operand) is node:
@@ -124,11 +120,10 @@ class _Printer:
             name, parts = "pow", [parts[1], (power, power)]
         for choice in itertools.product(*parts):
             with suppress(DefinitionError):
-                yield (
-                    self._reduction(node, *choice)
-                    if isinstance(node, Reduce)
-                    else self._operator(name, choice)
-                )
+                if isinstance(node, Reduce):
+                    yield self._reduction(node, *choice)
+                else:
+                    yield self._operator(name, choice)
 
     def _number(self, value: Number, dtype: str) -> _Spelling:
         if dtype in dtypes.FLOATS and math.isfinite(value):
@@ -175,7 +170,7 @@ class _Printer:
     def _reduction(self, node: Reduce, condition: _Spelling, term: _Spelling) -> _Spelling:
         loops = "".join(f" for {self.axes[axis]} in range({axis.extent})" for axis in node.axes)
         mask = f" if {condition.within('or')}" if conjuncts(node.where) else ""
-        built = reduction(node.kind, term.operand, [Loop(axis) for axis in node.axes], condition.operand)
+        built = reduction(node.kind, term.operand, [Range(axis) for axis in node.axes], condition.operand)
         return _Spelling(f"{node.kind}({term.text}{loops}{mask})", built)
 
     def _operator(self, name: str, parts: Sequence[_Spelling]) -> _Spelling:
@@ -184,15 +179,12 @@ class _Printer:
         if name == "where":
             return _Spelling(f"{parts[1].within('or')} if {first.within('or')} else {last.text}", built, name)
         if name in ("neg", "not"):
-            return _Spelling(
-                ("-" if name == "neg" else "not ") + first.within(name, tighter=True), built, name
-            )
+            sign = "-" if name == "neg" else "not "
+            return _Spelling(sign + first.within(name, tighter=True), built, name)
         if name not in SYMBOLS:
             return _Spelling(f"{name}({', '.join(part.text for part in parts)})", built)
-        left, right = (
-            first.within(name, tighter=name in (*COMPARISONS, "pow")),
-            last.within(name, tighter=True),
-        )
+        left = first.within(name, tighter=name in (*COMPARISONS, "pow"))
+        right = last.within(name, tighter=True)
         text = f"{left} {SYMBOLS[name]} {right}"
         if name in _MIRRORED:
             mirrored = f"{right} {_MIRRORED[name]} {left}" if isinstance(first.operand, Number) else text

@@ -20,7 +20,7 @@ from nautilus.ir.index import Var, index, lasting_axis
 from nautilus.ir.node import Expr
 from nautilus.lang.build import typed
 from nautilus.lang.names import checked_name, count_of, type_named
-from nautilus.lang.reductions import Loop, loop, reduction
+from nautilus.lang.reductions import Range, loop, reduction
 from nautilus.lang.values import ReduceAxis, Tensor, Value, call, define, operand_of, shape_of
 
 Shape = int | Sequence[int]
@@ -91,7 +91,7 @@ def _reduce(kind: str, term: object, axis: Axes | None, condition: object) -> Va
             raise DefinitionError(
                 f"{kind} needs an axis to run over.", "Pass axis=k, with k from nt.reduce_axis."
             )
-        loops.append(one.loop if isinstance(one, ReduceAxis) else Loop(one))
+        loops.append(one.loop if isinstance(one, ReduceAxis) else Range(one))
     axes = {loop.var for loop in loops}
     if len(axes) < len(loops):
         raise DefinitionError(f"{kind} is given the same axis twice.")

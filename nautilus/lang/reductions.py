@@ -24,11 +24,11 @@ from nautilus.ir.expr import (
 )
 from nautilus.ir.index import INT32_MAX, Index, Var, index
 from nautilus.ir.node import Expr
+from nautilus.ir.spans import span
 from nautilus.ir.tensor import Tensor, in_order
 from nautilus.lang import limits
 from nautilus.lang.bounds import depends_on_data
 from nautilus.lang.build import Operand, apply, common_type, convert, typed
-from nautilus.lang.spans import span
 from nautilus.lang.unit_axes import fold
 
 KINDS = (*COMBINERS, "argmax", "argmin")
@@ -36,7 +36,7 @@ _ZERO = index(0)
 
 
 @dataclass(frozen=True)
-class Loop:
+class Range:
     """The user's index is `start + step * var`, wherever `condition` holds."""
 
     var: Var
@@ -53,7 +53,7 @@ class Loop:
         return self.at(index(self.var))
 
 
-def loop(new_var: Callable[[int], Var], start: Operand, stop: Operand, step: Operand = 1) -> Loop:
+def loop(new_var: Callable[[int], Var], start: Operand, stop: Operand, step: Operand = 1) -> Range:
     """Python's `range(start, stop, step)`. `new_var` makes the axis, given its extent."""
     first, end, given_step = (fold(_whole(bound)) for bound in (start, stop, step))
     least_step, greatest_step = span(given_step)
@@ -80,7 +80,7 @@ def loop(new_var: Callable[[int], Var], start: Operand, stop: Operand, step: Ope
         base, extent = typed(lowest), whole
     limits.check_shape("A range", [extent])
 
-    unmasked = Loop(new_var(extent), base, stride)
+    unmasked = Range(new_var(extent), base, stride)
     value = unmasked.value
     conditions = [apply("le", bound, value) for bound in starts if bound is not base]
     if constant_value(base) is None or constant_value(end) is None:
@@ -101,7 +101,7 @@ def _prefers_own_index(start: Expr, length: int, whole: int) -> bool:
     return whole <= length * (16 if length > 64 else 2)
 
 
-def _row_of_scores(window: Loop, term: Expr) -> Var | None:
+def _row_of_scores(window: Range, term: Expr) -> Var | None:
     """An axis for the user's own index, if a sliding window reads sums that exist for each pair of indices.
 
     Shifted, the window would have them all stored. Masked, it has them computed just where they are seen.
@@ -109,14 +109,11 @@ def _row_of_scores(window: Loop, term: Expr) -> Var | None:
     if not (isinstance(window.start, Index) and window.start.vars and window.step == 1):
         return None
     for read in loads(term):
-        if (
-            isinstance(read.source, Tensor)
-            and window.value in read.indices
-            and _rests_on_reduction(read.source)
-        ):
+        source = read.source
+        if isinstance(source, Tensor) and window.value in read.indices and _rests_on_reduction(source):
             others = [at for at in read.indices if at is not window.value]
             if all(index(var) in others for var in window.start.vars):
-                return Var(window.var.name, read.source.shape[read.indices.index(window.value)])
+                return Var(window.var.name, source.shape[read.indices.index(window.value)])
     return None
 
 
@@ -147,13 +144,13 @@ def _greatest_gap(low: Expr, high: Expr) -> int:
     return span(high)[1] - span(low)[0]
 
 
-def reduction(kind: str, term: Operand, loops: Sequence[Loop], condition: Operand = True) -> Expr:
+def reduction(kind: str, term: Operand, loops: Sequence[Range], condition: Operand = True) -> Expr:
     limits.check_shape("A reduction", [loop.var.extent for loop in loops])
     mask = all_of([*(loop.condition for loop in loops), convert(condition, "bool")])
     kept = common_type(term)
     value = convert(term, dtypes.arithmetic_type(kept))
     if len(loops) == 1 and (whole := _row_of_scores(loops[0], value)):
-        (window,), loops = loops, [Loop(whole)]
+        (window,), loops = loops, [Range(whole)]
         place = whole - as_index(window.start)
         inside = [at_most(0, place), less(place, window.var.extent), substitute(mask, {window.var: place})]
         value, mask = substitute(value, {window.var: place}), all_of(inside)

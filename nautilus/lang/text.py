@@ -48,9 +48,7 @@ def as_typed(text: str) -> str:
     text = re.sub("\x1b\\[[0-9;]*m", "", text)  # colours, copied from a terminal
     text = re.sub("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", lambda power: f"**{power[0].translate(_SUPERSCRIPTS)}", text)
     text = text.translate({ord(character): _keyboard(character) for character in set(text)})
-    lines = (
-        line.strip() for line in text.split("\n")
-    )  # no statement has a body, so indentation means nothing
+    lines = map(str.strip, text.split("\n"))  # no statement has a body, so indentation means nothing
     return "\n".join("" if line.startswith("```") else line for line in lines)
 
 

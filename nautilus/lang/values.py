@@ -17,7 +17,7 @@ from nautilus.lang.build import Operand, apply, common_type, convert, typed
 from nautilus.lang.literals import literal
 from nautilus.lang.loads import load
 from nautilus.lang.names import type_named
-from nautilus.lang.reductions import Loop
+from nautilus.lang.reductions import Range
 from nautilus.lang.unit_axes import folded
 
 
@@ -87,7 +87,7 @@ class Value:
 class ReduceAxis(Value):
     """An index to reduce over. A schedule knows it by `var`."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Range) -> None:
         super().__init__(loop.value)
         self.loop, self.var = loop, loop.var.plain
 

@@ -37,37 +37,36 @@ class Assigns:
         return (not work.conditions and self.by_matrices(assign)) or emit(work)
 
     def by_matrices(self, assign: Assign) -> Block:
-        source, origin = assign.value, assign.origin
-        storing = is_shared(assign.target) and self.target.arch >= 90
-        loading = isinstance(source, Load) and is_shared(source) and self.target.arch >= 75
-        loading &= (
-            isinstance(assign.target.source, Tile) and not is_shared(assign.target) and not assign.combiner
-        )
-        shared = source if loading and isinstance(source, Load) else assign.target
-        if not (storing or loading) or not (
-            squares := find_squares(assign.layout, shared, self.kernel.thread, self.memory)
-        ):
+        """As ldmatrix or stmatrix; empty if neither will do."""
+        target, source = assign.target, assign.value
+        if is_shared(target):
+            return self.store_matrices(assign) if self.target.arch >= 90 else ()
+        to_registers = isinstance(target.source, Tile) and not assign.combiner
+        if to_registers and isinstance(source, Load) and is_shared(source) and self.target.arch >= 75:
+            return self.load_matrices(assign, source)
+        return ()
+
+    def load_matrices(self, assign: Assign, shared: Load) -> Block:
+        if not (squares := find_squares(assign.layout, shared, self.kernel.thread, self.memory)):
+            return ()
+        work, origin = self.work(replace(assign, layout=squares.layout)), assign.origin
+        start = work.target.indices[0] - squares.slot
+        if not start.vars.isdisjoint(squares.inner):
+            return ()
+        registers = Load(work.target.source, (start,))
+        load = LoadMatrices(registers, squares.row, squares.count, squares.transposed, origin=origin)
+        return unrolled(squares.outer, (load,), origin)
+
+    def store_matrices(self, assign: Assign) -> Block:
+        shared, origin = assign.target, assign.origin
+        if not (squares := find_squares(assign.layout, shared, self.kernel.thread, self.memory)):
             return ()
         work = self.work(replace(assign, layout=squares.layout))
-        if loading:
-            start = work.target.indices[0] - squares.slot
-            if not start.vars.isdisjoint(squares.inner):
-                return ()
-            load = LoadMatrices(
-                Load(work.target.source, (start,)),
-                squares.row,
-                squares.count,
-                squares.transposed,
-                origin=origin,
-            )
-            return unrolled(squares.outer, (load,), origin)
         held = Buffer(f"{shared.source.name}_squares", shared.dtype, (squares.slot.hi + 1,), "local")
-        fill = replace(
-            work, target=Load(held, (squares.slot,)), layout=replace(work.layout, loops=squares.inner)
-        )
-        store = StoreMatrices(
-            Load(held, (index(0),)), squares.row, squares.count, squares.transposed, origin=origin
-        )
+        one_instruction = replace(work.layout, loops=squares.inner)
+        fill = replace(work, target=Load(held, (squares.slot,)), layout=one_instruction)
+        registers = Load(held, (index(0),))
+        store = StoreMatrices(registers, squares.row, squares.count, squares.transposed, origin=origin)
         return unrolled(squares.outer, (Declare(held, origin=origin), *emit(fill), store), origin)
 
     def work(self, assign: Assign, values: Mapping[Var, IndexLike] | None = None) -> Work:

@@ -38,15 +38,11 @@ class Boxes:
 
         source, when = zero_filled(copy.value)
         near, far = (copy.target, source) if is_shared(copy.target) else (source, copy.target)
-        if not (
-            isinstance(near, Load)
-            and isinstance(far, Load)
-            and is_shared(near)
-            and isinstance(far.source, Tensor)
-        ):
+        tensor = far.source if isinstance(far, Load) else None
+        if not (isinstance(near, Load) and is_shared(near) and isinstance(tensor, Tensor)):
             raise unmet("it must do nothing but copy between global and shared memory")
-        tile, tensor, size = near.source, far.source, dtypes.size_of(far.dtype)
-        assert isinstance(tile, Tile) and isinstance(tile.arrangement, Storage)
+        tile, size = near.source, dtypes.size_of(far.dtype)
+        assert isinstance(far, Load) and isinstance(tile, Tile) and isinstance(tile.arrangement, Storage)
         storage = tile.arrangement
         axes = [near.indices[position].atom for position in storage.order]
         corner = tuple(at.part(lambda atom: atom not in axes) + at.offset for at in far.indices)
@@ -56,29 +52,21 @@ class Boxes:
             raise unmet(f"{tile.name} must be a box of {tensor.name}, with its axes in the same order")
         pairs = zip(far.indices, tensor.shape, strict=True)
         edges = {bound for at, extent in pairs for bound in (expr.at_most(0, at), below(at, extent))}
-        if not edges.issuperset(expr.conjuncts(expr.all_of([when, copy.mask]))) or any(
-            at.children for at in corner
-        ):
+        conditions = expr.conjuncts(expr.all_of([when, copy.mask]))
+        if not edges.issuperset(conditions) or any(at.children for at in corner):
             raise unmet(f"it is masked by more than the edges of {tensor.name}")
         if tensor.shape[-1] * size % CHUNK_BYTES or corner[-1].alignment * size % CHUNK_BYTES:
-            raise unmet(
-                f"the rows of {tensor.name} do not start on 16-byte boundaries",
-                "s.pad makes a copy whose do.",
-            )
+            cause = f"the rows of {tensor.name} do not start on 16-byte boundaries"
+            raise unmet(cause, "s.pad makes a copy whose do.")
         box = [axis.hi + 1 if axis else 1 for axis in along]
         box[-1] = storage.swizzle // size or box[-1]
         if len(box) > MAX_RANK or max(box) > MAX_BOX_EXTENT or not 0 < max(tensor.shape) <= INT32_MAX:
-            raise unmet(
-                f"a box has at most {MAX_RANK} axes of at most {MAX_BOX_EXTENT} elements, and it is {box}"
-            )
-        if (
-            storage.padding
-            or box[-1] * size % CHUNK_BYTES
-            or math.prod(box) * size % (8 * storage.swizzle or BANK_ROW_BYTES)
-        ):
-            raise unmet(
-                f"{tile.name} must be unpadded, and whole groups of 8 rows or of 128 bytes", "Use swizzle."
-            )
+            limit = f"a box has at most {MAX_RANK} axes of at most {MAX_BOX_EXTENT} elements"
+            raise unmet(f"{limit}, and it is {box}")
+        group_bytes = 8 * storage.swizzle or BANK_ROW_BYTES
+        if storage.padding or box[-1] * size % CHUNK_BYTES or math.prod(box) * size % group_bytes:
+            cause = f"{tile.name} must be unpadded, and whole groups of 8 rows or of 128 bytes"
+            raise unmet(cause, "Use swizzle.")
         return Boxes(tile, TensorMap(memory.buffers[tensor], tuple(box), storage.swizzle), corner)
 
     @property
@@ -93,7 +81,5 @@ class Boxes:
         start = memory.locate(Load(self.tile, (index(0),) * len(self.tile.axes)))
         box = self.tensor_map.box
         for panel in range(math.prod(self.tile.shape) // math.prod(box)):
-            yield (
-                Load(start.source, (start.indices[0] + panel * math.prod(box),)),
-                (*outer, column + panel * box[-1]),
-            )
+            place = Load(start.source, (start.indices[0] + panel * math.prod(box),))
+            yield place, (*outer, column + panel * box[-1])

@@ -39,10 +39,8 @@ def find_squares(layout: Layout, shared: Load, thread: ThreadVar, memory: Memory
     digits: list[Var] = []
     while loops and len(digits) < 2 and loops[-1].extent % 2 == 0:
         whole = loops.pop()
-        rest, digit = (
-            Var(whole.name, whole.extent // 2),
-            Var(whole.name if whole.extent == 2 else "square", 2),
-        )
+        rest = Var(whole.name, whole.extent // 2)
+        digit = Var(whole.name if whole.extent == 2 else "square", 2)
         places = {axis: at.substitute({whole: rest * 2 + digit}) for axis, at in layout.places.items()}
         layout, digits = replace(layout, places=places), [digit, *digits]
         loops += [rest] * (rest.extent > 1)

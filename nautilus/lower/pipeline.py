@@ -88,16 +88,12 @@ def _work(builder: ThreadBuilder, pipeline: Pipeline, outer: Index) -> tuple[Blo
     use, rings, body = builder.uses(pipeline, outer), builder.rings[pipeline], pipeline.body
     opening = next(number for number, step in enumerate(body) if not isinstance(step, Allocate)) + 1
     first, last, origin = body[opening - 1], body[-1], pipeline.origin
-    ordinary = any(step in builder.barriers or tile.is_bulk_load(step) for step in tile.steps(body))
-    if (
-        ordinary
-        or pipeline.copies_by_threads
-        or not (isinstance(first, Multiply) and isinstance(last, Multiply))
-    ):
+    if not (isinstance(first, Multiply) and isinstance(last, Multiply)):
         return (), builder.body(body, use, rings), ()
-    if (outer.hi and not pipeline.is_static) or (
-        first is not last and first.target.source is last.target.source
-    ):
+    waits_inside = any(step in builder.barriers or tile.is_bulk_load(step) for step in tile.steps(body))
+    may_be_skipped = outer.hi and not pipeline.is_static
+    share_a_sum = first is not last and first.target.source is last.target.source
+    if waits_inside or pipeline.copies_by_threads or may_be_skipped or share_a_sum:
         return (), builder.body(body, use, rings), ()
 
     def release(reader: Multiply, count: Index) -> Block:

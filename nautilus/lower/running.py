@@ -55,11 +55,8 @@ class Running:
         if derivation not in self.factors:
             self.factors[derivation] = self.twin("repair")
             value = finish(derivation.between(_whole(self.before), _whole(self.safe)))
-            body = _set(
-                self.factors[derivation],
-                value,
-                f"The factor that makes up for the change in {self.tile.name}",
-            )
+            purpose = f"The factor that makes up for the change in {self.tile.name}"
+            body = _set(self.factors[derivation], value, purpose)
         return body, Load(self.factors[derivation], at)
 
     def last_factor(self, at: tuple[Index, ...], has_terms: Expr, dtype: str) -> Expr:

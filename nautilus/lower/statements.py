@@ -144,17 +144,9 @@ def _copies(
     count = min(element.extent, CHUNK_BYTES // dtypes.size_of(target.dtype))
     to, start = (expr.as_index(_first(access.indices[0], element)) for access in (target, source))
     when = _first(when, element)
+    into, out_of = _buffer(target), _buffer(source)
     return tuple(
-        Copy(
-            _buffer(target),
-            to + done,
-            _buffer(source),
-            start + done,
-            count,
-            when,
-            asynchronous,
-            origin=origin,
-        )
+        Copy(into, to + done, out_of, start + done, count, when, asynchronous, origin=origin)
         for done in range(0, element.extent, count)
     )
 

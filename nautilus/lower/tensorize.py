@@ -104,12 +104,8 @@ class Tensorized:
         row_step = Var(f"{self.m.name}_step", self.m.extent // (16 * down))
         column_step = Var(f"{self.n.name}_step", self.n.extent // (COLUMN_STEP * across))
         half, element, k = Var("half", 2), Var("element", 2), Var(self.k.name, self.k.extent)
-        row += (
-            row_step * self.unit.rows
-            + self.thread // 32 % self.unit.warps * 16
-            + half * 8
-            + self.thread // 4 % 8
-        )
+        warp_in_team = self.thread // 32 % self.unit.warps
+        row += row_step * self.unit.rows + warp_in_team * 16 + half * 8 + self.thread // 4 % 8
         column += column_step * COLUMN_STEP + self.thread % 4 * 2 + element
         loops = (k, row_step, column_step, half, element)
         return Layout({self.m: row, self.n: column, self.k: index(k)}, loops, frozenset(loops))
@@ -130,14 +126,8 @@ class Tensorized:
             assert isinstance(read, Load)
             if is_shared(read):
                 fragment, name = self.fragment(update.layout, axis, k), read.source.name
-                tile = Tile(
-                    f"{name.removesuffix('_shared')}_fragment",
-                    read.dtype,
-                    (axis, k),
-                    fragment,
-                    1,
-                    update.origin,
-                )
+                stem = name.removesuffix("_shared")
+                tile = Tile(f"{stem}_fragment", read.dtype, (axis, k), fragment, origin=update.origin)
                 held = Load(tile, (index(axis), index(k)))
                 body += (
                     Allocate(tile),

@@ -46,12 +46,12 @@ class ThreadBuilder:
         self.rings: dict[Step, list[Ring]] = {}  # by the copy, or the pipeline, that starts them
         background = (step for step in steps if isinstance(step, Assign) and step.in_background)
         self.read_in_background = tile.sources(tuple(background))
-        self.stores_in_background = [step for step in steps if tile.is_bulk_store(step)]
+        self.stored_in_background = tile.sources(tuple(filter(tile.is_bulk_store, steps)))
 
     def launch(self) -> Launch:
         kernel = self.kernel
         body = self.body(kernel.body, index(0))
-        if self.stores_in_background:
+        if self.stored_in_background:
             body += (Comment("Shared memory must outlive its copies"), *self.by_one_thread((BulkWait(),)))
         setup = self.initialise_rings()
         if self.has_producer:
@@ -97,11 +97,7 @@ class ThreadBuilder:
             if (buffer := self.memory.allocate(step.tile)).scope == "local":
                 yield Declare(buffer, origin=step.tile.origin)
             return
-        if (
-            isinstance(step, Assign)
-            and use.hi
-            and step.target.source in tile.sources(tuple(self.stores_in_background))
-        ):
+        if isinstance(step, Assign) and use.hi and step.target.source in self.stored_in_background:
             yield from self.by_one_thread((BulkWait(origin=step.origin),))
             yield Barrier(
                 f"Wait until the copy engine has read {step.target.source.name}", origin=step.origin
@@ -171,11 +167,10 @@ class ThreadBuilder:
         for step in body:
             inner = self.uses(step, use) if isinstance(step, Serial) else use
             fills = tuple(x for ring in self.rings.get(step, ()) for x in ring.fill(self.memory, inner, {}))
-            block += (
-                self.loop(step, fills + self.producer(step.body, inner))
-                if isinstance(step, Serial)
-                else fills
-            )
+            if isinstance(step, Serial):
+                block += self.loop(step, fills + self.producer(step.body, inner))
+            else:
+                block += fills
         return block
 
     def initialise_rings(self) -> Block:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Index, Var, index, unfuse
-from nautilus.ir.layout import Layout, Storage, ThreadDigit, ThreadVar, is_thread_part, thread_digits
+from nautilus.ir.layout import Layout, Storage, is_thread_part, thread_digits
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.ir.tile import Allocate, AllReduce, Assign, Body, Pipeline, Serial, Tile, TileKernel
 from nautilus.lower import layouts, masks
 from nautilus.lower.approximation import approximate, has_moderate_values
+from nautilus.lower.block import ThreadBlock
 from nautilus.lower.layouts import Traffic
 from nautilus.lower.running import Running, fill
 from nautilus.lower.tensorize import Tensorized
@@ -25,7 +25,6 @@ from nautilus.schedule.region import Region, cover
 from nautilus.target import Target
 from nautilus.target.matrix_units import has_copy_engine
 
-DEFAULT_THREADS = 128  # for a stage that cooperates and gives no number
 _VERBS = {"add": "Sum", "mul": "Multiply", "max": "Take the maximum of", "min": "Take the minimum of"}
 
 
@@ -39,14 +38,8 @@ class _Builder:
         self.launch, self.stored, self.gpu = launch, stored, gpu
         self.approximates = any(placed.stage.approximates for placed in launch.stages)
         self.moderate = self.approximates and has_moderate_values(launch)
-        self.block = _block_shape(launch)
-        threads = math.prod(self.block)
-        name = (
-            "thread_in_block"
-            if any(var.name == "thread" for var in launch.thread_vars.values())
-            else "thread"
-        )
-        self.thread = launch.thread_vars.get((0, threads)) or ThreadVar(name, threads, None)
+        self.block = ThreadBlock.of(launch)
+        self.thread = self.block.thread
         self.tiles: dict[object, tuple[Tile, Region]] = {}  # by tensor
         self.bodies: dict[Placed, Body] = {}
         self.rolled: dict[Placed, tuple[Body, Body]] = {}  # what goes before and after the host's loop
@@ -72,7 +65,7 @@ class _Builder:
                 blocks[first] = blocks.pop(var)
                 body = (Serial(var, body, root.stage.origin(), start=index(first), step=count),)
         return TileKernel(
-            output, blocks, self.block, self.thread, body, min_blocks, labels, root.stage.origin()
+            output, blocks, self.block.shape, self.thread, body, min_blocks, labels, root.stage.origin()
         )
 
     # One stage
@@ -82,13 +75,10 @@ class _Builder:
         value, mask = self.on_tiles(masks.stored_value(self.launch, placed)), masks.store_mask(placed)
         layout = self.layout(placed, value, self.on_tiles(mask))
         target = self.target(placed, layout)
-        source = (
-            next((load.source.name for load in expr.loads(value)), None) if stage.formula.copied else None
-        )
         purpose = f"Compute {stage.name}"
-        if source:
+        if stage.formula.copied and (reads := expr.loads(value)):
             place = {"shared": "shared memory", "local": "registers", "global": stage.name}[stage.scope]
-            purpose = f"Copy {source} to {place}"
+            purpose = f"Copy {reads[0].source.name} to {place}"
         statement = self.assign(placed, target, value, layout, purpose, mask=mask)
         if instruction := stage.cooperation and stage.cooperation.instruction:
             if instruction != "tma":
@@ -127,14 +117,14 @@ class _Builder:
             before, update = (), replace(update, combiner=None)  # its first instruction can start the sum
         step = cores.steps(update) if cores else (update,)
         after: Body = ()
-        if across := self.partial_digits(placed, layout, spatial):
+        if across := self.block.sharing(placed, layout, spatial):
             bound = (loop for loop in leaves if loop.reduces and loop.unit)
             after = (AllReduce(tile, formula.combiner, across, stage.origin(*bound)),)
         repair, last_repair = self.repairs(placed, accumulator, spatial)
         if stage.rolls:
             return self.roll(placed, tile, before, repair + step, after + last_repair)
 
-        rolled = [guest for guest in self.rolled if guest.stage.host and guest.stage.host[0] is stage]
+        rolled = self.rolled_in(placed)
         hosting = [leaves.index(guest.stage.host[1]) + 1 for guest in rolled if guest.stage.host]
         if len(set(hosting)) > 1:
             raise refusal(rolled[-1].stage, f"All that rolls in {stage.name} must do so at one loop.")
@@ -147,17 +137,24 @@ class _Builder:
         body = before + loops + after + last_repair
         if accumulator is target:
             return body
-        result = expr.cast(accumulator, stage.tensor.dtype)
-        spatial = layouts.widened(spatial, Traffic.of(target, result, masks.store_mask(placed)))
-        finish: Body = (
-            self.assign(
-                placed, target, result, spatial, f"Store {stage.name}", mask=masks.store_mask(placed)
-            ),
-        )
-        for loop in reversed(leaves[start:]):
-            if loop in placed.serial and not loop.reduces:
-                finish = (Serial(placed.vars[loop], finish, stage.origin(loop)),)
+        finish = self.store_result(placed, target, accumulator, spatial, leaves[start:])
         return self.nest(placed, leaves[:start], (Allocate(tile), *body, *finish))
+
+    def store_result(
+        self, placed: Placed, target: Load, accumulator: Load, layout: Layout, inside: Sequence[Loop]
+    ) -> Body:
+        """The serial loops `inside` the accumulator's life are run again, without those that reduce."""
+        stage, mask = placed.stage, masks.store_mask(placed)
+        result = expr.cast(accumulator, stage.tensor.dtype)
+        layout = layouts.widened(layout, Traffic.of(target, result, mask))
+        body: Body = (self.assign(placed, target, result, layout, f"Store {stage.name}", mask=mask),)
+        for loop in reversed(inside):
+            if loop in placed.serial and not loop.reduces:
+                body = (Serial(placed.vars[loop], body, stage.origin(loop)),)
+        return body
+
+    def rolled_in(self, placed: Placed) -> list[Placed]:
+        return [guest for guest in self.rolled if guest.stage.host and guest.stage.host[0] is placed.stage]
 
     def roll(self, placed: Placed, tile: Tile, before: Body, step: Body, after: Body) -> Body:
         """Returns what goes inside the host's loop. A stage that is read there is combined there too."""
@@ -166,9 +163,8 @@ class _Builder:
             raise refusal(
                 placed.stage, f"{placed.stage.name} is rounded to {tensor.dtype}, so it cannot roll."
             )
-        if combiner and any(
-            other.repair and other.repair.read.source is tensor for other in self.launch.stages
-        ):
+        repairs = (other.repair for other in self.launch.stages if other.repair)
+        if combiner and any(repair.read.source is tensor for repair in repairs):
             self.running[tensor] = running = Running(tile, combiner)
             self.tiles[tensor] = running.safe, self.tiles[tensor][1]
             step, after = running.around(step + after), ()
@@ -181,17 +177,15 @@ class _Builder:
             return (), ()
         running, read, name = self.running[repair.read.source], self.on_tiles(repair.read), placed.stage.name
         assert isinstance(read, Load)
-        body, factor = running.factor(repair.derivation, read.indices, self.finished)
+        body, change = running.factor(repair.derivation, read.indices, self.approximated)
         last = running.last_factor(read.indices, self.on_tiles(repair.has_terms), accumulator.dtype)
         purpose, mask = f"Repair {name}", expr.all_of(placed.in_tile)
-        each = self.assign(
-            placed, accumulator, expr.cast(factor, accumulator.dtype), layout, purpose, "mul", mask
-        )
-        return (*body, each), (
-            replace(each, value=last, purpose=f"With all terms masked, {name} is undefined"),
-        )
+        factor = expr.cast(change, accumulator.dtype)
+        each = self.assign(placed, accumulator, factor, layout, purpose, "mul", mask)
+        at_end = replace(each, value=last, purpose=f"With all terms masked, {name} is undefined")
+        return (*body, each), (at_end,)
 
-    def finished(self, value: Expr) -> Expr:
+    def approximated(self, value: Expr) -> Expr:
         return approximate(value, self.moderate) if self.approximates else value
 
     def assign(
@@ -206,7 +200,7 @@ class _Builder:
     ) -> Assign:
         used = {*layout.loops, *layout.thread_vars}
         loops = [loop for loop, var in placed.vars.items() if var in used or var in placed.axes]
-        value = self.finished(value)
+        value = self.approximated(value)
         return Assign(
             target, value, layout, placed.stage.origin(*loops), purpose, combiner, self.on_tiles(mask)
         )
@@ -293,27 +287,6 @@ class _Builder:
         )
         return Load(tile, tuple(map(unfuse, region.positions[placed.position])))
 
-    def partial_digits(self, placed: Placed, layout: Layout, spatial: Layout) -> tuple[ThreadDigit, ...]:
-        """The digits of the thread's number that share a reduction out."""
-        digits: dict[ThreadDigit, None] = {}
-        sharing = thread_digits(layout.only(placed.reduced).places.values())
-        for digit in sharing:
-            dimension, step, extent = digit.var.dimension, digit.step, digit.extent
-            spanned = math.prod(other.extent for other in sharing if other.var is digit.var)
-            leaves_idle = dimension is not None and spanned == digit.var.extent < self.block[dimension]
-            if (
-                dimension is not None
-                and digit.var not in spatial.thread_vars
-                and (placed.vars or leaves_idle)
-            ):
-                step, extent = 1, self.block[dimension]  # idle threads hold the identity, and may join in
-            step *= math.prod(self.block[: dimension or 0])
-            if self.thread.extent % (step * extent) or digit in thread_digits(spatial.places.values()):
-                cause = f"The threads that share the reduction of {placed.stage.name} form no regular groups."
-                raise refusal(placed.stage, cause, "Bind its loops to threads yourself.")
-            digits[ThreadDigit(self.thread, step, extent)] = None
-        return tuple(digits)
-
     # Nesting
 
     def nest(self, placed: Placed, loops: Sequence[Loop], body: Body) -> Body:
@@ -326,23 +299,13 @@ class _Builder:
             start, stop = self.needed_range(placed, loop)
             origin = placed.stage.origin(loop)
             if loop.pipeline_stages > 1:
-                if not ahead:
-                    cause = f"{loop} is pipelined, but no tile is copied from global to shared memory at it."
-                    remedy = f'cache_read an operand to "shared", and compute_at {loop}.'
-                    raise refusal(placed.stage, cause, remedy, loop)
-                copies = tuple(
-                    step for guest in ahead for step in self.bodies[guest] if isinstance(step, Assign)
-                )
-                if loop.has_producer and not any(copy.instruction for copy in copies):
-                    cause = f"{loop} has a producer warp, but no bulk copy for it to start."
-                    raise refusal(placed.stage, cause, "Apply bulk_copy to a tile at this loop.", loop)
                 pipeline = Pipeline(
                     placed.vars[loop],
                     body,
                     origin,
                     start=start,
                     stop=stop,
-                    copies=copies,
+                    copies=self.copies(placed, loop, ahead),
                     stages=loop.pipeline_stages,
                     producer=loop.has_producer,
                 )
@@ -351,14 +314,23 @@ class _Builder:
                 body = (Serial(placed.vars[loop], body, origin, loop.mode == "unroll", start, stop),)
         return body
 
+    def copies(self, placed: Placed, loop: Loop, ahead: Sequence[Placed]) -> tuple[Assign, ...]:
+        """The statements that a pipelined loop runs ahead."""
+        if not ahead:
+            cause = f"{loop} is pipelined, but no tile is copied from global to shared memory at it."
+            remedy = f'cache_read an operand to "shared", and compute_at {loop}.'
+            raise refusal(placed.stage, cause, remedy, loop)
+        copies = tuple(step for guest in ahead for step in self.bodies[guest] if isinstance(step, Assign))
+        if loop.has_producer and not any(copy.instruction for copy in copies):
+            cause = f"{loop} has a producer warp, but no bulk copy for it to start."
+            raise refusal(placed.stage, cause, "Apply bulk_copy to a tile at this loop.", loop)
+        return copies
+
     def needed_range(self, placed: Placed, loop: Loop) -> tuple[Index | None, Index | None]:
         """A reduction's loop leaves out the tiles in which every term, of all that it reduces, is masked."""
         if not (loop.reduces and loop in placed.serial and loop.mode == "serial"):
             return None, None
-        reducing = [
-            placed,
-            *(guest for guest in self.rolled if guest.stage.host and guest.stage.host[0] is placed.stage),
-        ]
+        reducing = [placed, *self.rolled_in(placed)]
         outer = placed.around(loop)
         first, *others = ([over_tile(need, outer, best=True) for need in each.needs] for each in reducing)
         common = (slack for slack in first if slack and all(slack in other for other in others))
@@ -372,18 +344,6 @@ class _Builder:
         alone = not (placed.formula.combiner or placed.serial or placed.stage.guests())
         from_global = not any(load.source in self.tiles for load in placed.formula.loads)
         return placed.stage.scope == "shared" and alone and from_global
-
-
-def _block_shape(launch: Placement) -> tuple[int, int, int]:
-    x, y, z = (max((n for d, n in launch.thread_vars if d == dimension), default=1) for dimension in range(3))
-    asking = [placed.stage for placed in launch.stages if placed.stage.cooperation]
-    for stage in asking:
-        if stage.cooperation and (threads := stage.cooperation.threads):
-            if x * y * z not in (1, threads):
-                cause = f"{stage.name} asks for {threads} threads, but the block has {x * y * z}."
-                raise refusal(stage, cause, "Leave the number out.")
-            x = threads // (y * z)
-    return (DEFAULT_THREADS if asking and not launch.thread_vars and x == 1 else x), y, z
 
 
 def _storage(placed: Placed, region: Region) -> Storage:

@@ -32,7 +32,10 @@ def visible_range(var: Var, slacks: Iterable[Index]) -> tuple[Index | None, Inde
     for slack in slacks:
         weight = dict(slack.terms).get(var, 0)
         if weight and var not in (rest := slack - var * weight).vars:
-            (starts if weight > 0 else stops).append(-(rest // weight) if weight > 0 else rest // -weight + 1)
+            if weight > 0:
+                starts.append(-(rest // weight))
+            else:
+                stops.append(rest // -weight + 1)
     start, stop = (_extreme(name, bounds) for name, bounds in (("max", starts), ("min", stops)))
     return (None if start is starts[0] else start), (None if stop is stops[0] else stop)
 

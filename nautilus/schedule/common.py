@@ -19,16 +19,13 @@ def alignments(formulas: Sequence[Formula], source: Tensor) -> list[dict[Var, Va
         return None
     (first,), found = reads[0], []
     for (read,) in reads:
-        subscripts = zip(first.indices, read.indices, strict=True)
-        atoms = (
-            (a, b) for ours, theirs in subscripts for a, b in zip(ours.atoms(), theirs.atoms(), strict=False)
-        )
-        pairs = {a: b for a, b in atoms if isinstance(a, Var) and isinstance(b, Var) and a.extent == b.extent}
-        if (
-            pairs.keys() != first.vars
-            or len(set(pairs.values())) < len(pairs)
-            or expr.substitute(first, pairs) is not read
-        ):
+        pairs: dict[Var, Var] = {}
+        for ours, theirs in zip(first.indices, read.indices, strict=True):
+            for a, b in zip(ours.atoms(), theirs.atoms(), strict=False):
+                if isinstance(a, Var) and isinstance(b, Var) and a.extent == b.extent:
+                    pairs[a] = b
+        one_to_one = pairs.keys() == first.vars and len(set(pairs.values())) == len(pairs)
+        if not one_to_one or expr.substitute(first, pairs) is not read:
             return None
         found.append(pairs)
     return found

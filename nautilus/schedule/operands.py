@@ -12,6 +12,7 @@ from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import TRUE, Load, Op, all_of, at_most, less, op
 from nautilus.ir.index import Computed, Index, Var, index
 from nautilus.ir.node import Expr
+from nautilus.ir.spans import span
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
 
@@ -63,14 +64,12 @@ def common_factor(formula: Formula) -> tuple[Expr, Product] | None:
     if formula.combiner not in ("max", "min") or formula.term.dtype not in dtypes.FLOATS:
         return None
     match formula.term:  # a positive constant keeps the order, and an infinity as it is
-        case Op("where", (condition, *sides)):
-            for own, other in sides, sides[::-1]:
-                if expr.constant_value(other) in (math.inf, -math.inf) and (
-                    found := common_factor(replace(formula, term=own))
-                ):
-                    return op(
-                        "where", condition, *(found[0] if side is own else side for side in sides)
-                    ), found[1]
+        case Op("where", (condition, chosen, other)) if _is_infinite(other):
+            found = common_factor(replace(formula, term=chosen))
+            return found and (op("where", condition, found[0], other), found[1])
+        case Op("where", (condition, chosen, other)) if _is_infinite(chosen):
+            found = common_factor(replace(formula, term=other))
+            return found and (op("where", condition, chosen, found[0]), found[1])
     return without_scale(formula.term)
 
 
@@ -83,6 +82,10 @@ def without_scale(value: Expr) -> tuple[Expr, Product] | None:
         if _is_positive(left) and value.name == "mul":
             return right, Product((left,))
     return None
+
+
+def _is_infinite(value: Expr) -> bool:
+    return expr.constant_value(value) in (math.inf, -math.inf)
 
 
 def _is_positive(value: Expr) -> bool:
@@ -161,30 +164,11 @@ def is_exact(value: Expr) -> bool:
         case Op("cast", (inner,)):
             while isinstance(inner, Op) and inner.name == "cast" and inner.dtype in ("float32", "int32"):
                 inner = inner.operands[0]
-            return inner.dtype == value.dtype or _magnitude(inner) <= _EXACT_UP_TO.get(value.dtype, 256)
+            if inner.dtype in dtypes.FLOATS:
+                return inner.dtype == value.dtype
+            # Such as a quantized weight less its zero point.
+            return max(map(abs, span(inner))) <= _EXACT_UP_TO.get(value.dtype, 256)
     return True
-
-
-def _magnitude(value: Expr) -> float:
-    """A bound on the absolute value of a small integer, such as a quantized weight less its zero point."""
-    if value.dtype in dtypes.FLOATS:
-        return math.inf
-    if (constant := expr.constant_value(value)) is not None:
-        return abs(constant)
-    match value:
-        case Op("bitand", operands) if masks := [
-            x for x in map(expr.constant_value, operands) if x and x > 0
-        ]:
-            return min(masks)
-        case Op("sub", (Op("cast", (byte,)), zero)) if (
-            byte.dtype == "uint8" and 0 <= (expr.constant_value(zero) or -1) < 256
-        ):
-            return 255
-        case Op("add" | "sub", operands):
-            return sum(map(_magnitude, operands))
-        case Op("cast" | "shr", (inner, *_)) if value.dtype == "int32":
-            return _magnitude(inner)
-    return {"bool": 1, "int8": 128, "uint8": 255}.get(value.dtype, math.inf)
 
 
 def narrowed(value: Expr) -> Expr:
@@ -228,6 +212,7 @@ def in_bounds_everywhere(operand: Expr) -> Expr:
 
 
 def is_guarded(operand: Expr, formula: Formula) -> bool:
+    """Whether a condition from outside `operand` stands over one of its reads."""
     own = set(expr.guarded_loads(operand))
     reads = (pair for pair in expr.guarded_loads(formula.term) if pair[0] in dict(own))
     return formula.where is not TRUE or not own.issuperset(reads)

@@ -127,13 +127,10 @@ def _examine_terms(placed: Placed, formulas: Mapping[Stage, Formula]) -> None:
     stage, formula = placed.stage, formulas[placed.stage]
     placed.needs = [expr.substitute(condition, placed.values) for condition in needed_conditions(formula)]
     sources = filter(None, (stage.schedule.producer(load.source) for load in formula.loads))
-    for source in {
-        source: None for source in sources if source.rolls and source.host and is_inside(stage, *source.host)
-    }:
-        if placed.repair or source.host not in (
-            stage.host if stage.rolls else None,
-            *((stage, x) for x in placed.vars),
-        ):
+    unfinished = (x for x in sources if x.rolls and x.host and is_inside(stage, *x.host))
+    own_loops = [(stage, loop) for loop in placed.vars] + ([stage.host] if stage.rolls else [])
+    for source in dict.fromkeys(unfinished):
+        if placed.repair or source.host not in own_loops:
             cause = f"{stage.name} reads {source.name} while that is unfinished, and cannot be repaired."
             raise refusal(source, cause, "Only the loop's own sums can be, for one running stage each.")
         try:
@@ -152,13 +149,11 @@ def _attach(
     host_stage, loop = stage.host
     # What rolls outlives the loop: it may be read wherever its host may.
     reach = host_stage.host if stage.rolls and host_stage.host else stage.host
-    for reader, _ in reads if stage.stored_along is None else ():
-        if not is_inside(reader.stage, *reach):
-            cause = (
-                f"{stage.name} is computed at {loop} of {host_stage.name}, but {reader.stage.name} reads it"
-            )
-            remedy = f"Compute {stage.name} further out, or {reader.stage.name} further in."
-            raise refusal(stage, f"{cause} outside that loop.", remedy)
+    outside = [reader.stage for reader, _ in reads if not is_inside(reader.stage, *reach)]
+    if outside and stage.stored_along is None:
+        cause = f"{stage.name} is computed at {loop} of {host_stage.name}, but {outside[0].name} reads it"
+        remedy = f"Compute {stage.name} further out, or {outside[0].name} further in."
+        raise refusal(stage, f"{cause} outside that loop.", remedy)
     found = [(launch, host) for launch in launches if (host := launch.of(host_stage))]
     if not found:
         raise refusal(stage, f"{stage.name} is computed inside {host_stage.name}, which nothing needs.")
@@ -166,26 +161,30 @@ def _attach(
     enclosing, names = host.around(loop), [axis.name for axis in stage.axis]
     accesses = [indices for _, indices in reads]
     if stage.stored_along is not None:
-        along = (host.values[own.axis] for own in stage.stored_along if own.axis and own.axis.extent != 1)
-        accesses = [tuple(index(0) if extent == 1 else next(along) for extent in stage.tensor.shape)]
-        if host.region or not all(any(var in at.vars for at in accesses[0]) for var in enclosing if var.hi):
-            cause = (
-                f"{stage.name} would be stored more than once, or {host_stage.name} has no launch of its own."
-            )
-            raise refusal(stage, cause, "Name a loop outside which only its own axes are cut.")
+        accesses = [_stored_element(stage, host, enclosing)]
         if beside := _beside(stage, host, accesses[0], enclosing):
             return launch, beside
-    layouts = [reader.layout for reader, _ in reads]
-    places = None
-    if (
-        stage.scope == "local"
-        and all(layouts)
-        and not (stage.binds_elements or stage.cooperation or stage.rolls)
-    ):
-        places = {axis: at for layout in layouts if layout for axis, at in layout.places.items()}
-    return launch, Placed(
-        stage, cover(accesses, host.enclosing if stage.rolls else enclosing, names, places), enclosing
-    )
+    places = _readers_places(stage, [reader.layout for reader, _ in reads])
+    region = cover(accesses, host.enclosing if stage.rolls else enclosing, names, places)
+    return launch, Placed(stage, region, enclosing)
+
+
+def _readers_places(stage: Stage, layouts: list[Layout | None]) -> dict[Var, Index] | None:
+    """Where a stage in registers has no layout of its own, each thread computes just what it reads."""
+    if stage.scope != "local" or not all(layouts) or stage.binds_elements or stage.cooperation or stage.rolls:
+        return None
+    return {axis: at for layout in layouts if layout for axis, at in layout.places.items()}
+
+
+def _stored_element(stage: Stage, host: Placed, enclosing: tuple[Var, ...]) -> Coordinates:
+    """Of a stage that its host's launch stores too."""
+    axes = (own.axis for own in stage.stored_along or ())
+    along = (host.values[axis] for axis in axes if axis and axis.extent != 1)
+    element = tuple(index(0) if extent == 1 else next(along) for extent in stage.tensor.shape)
+    if host.region or not all(any(var in at.vars for at in element) for var in enclosing if var.hi):
+        cause = f"{stage.name} would be stored more than once, or {host.stage.name} has no launch of its own."
+        raise refusal(stage, cause, "Name a loop outside which only its own axes are cut.")
+    return element
 
 
 def _beside(
@@ -214,13 +213,13 @@ class _Placer:
 
     def run(self) -> None:
         placed, stage, region = self.placed, self.stage, self.region
-        whole_tile = not (region and region.layout and self.formula.combiner)
-        reduction = (
-            self.follow_region(region) if region and stage.loops_are_untouched and whole_tile else None
-        )
-        if reduction is None:
-            reduction = self.follow_loops()
-        values, inside = self.follow_host() if stage.rolls else reduction
+        reduces_in_layout = region and region.layout and self.formula.combiner
+        if region and stage.loops_are_untouched and not reduces_in_layout:
+            values, inside = self.follow_region(region)
+        else:
+            values, inside = self.follow_loops()
+        if stage.rolls:
+            values, inside = self.follow_host()
         coordinates = placed.position
         if region:
             along = dict(zip(region.axes, placed.position, strict=True))
@@ -254,10 +253,11 @@ class _Placer:
         apart = all(weight % length == 0 for atom, weight in value.terms if atom not in stretch.axes)
         only_reduces = all(loop.reduces or not host.vars[loop].hi for loop in host.serial)
         if not (apart and only_reduces and stage.loops_are_untouched and stage.scope == "local"):
-            cause = f"{stage.name} can roll only in registers, with its own loops left alone, and while the"
-            raise refusal(
-                stage, f"{cause} serial loops of {host.stage.name} cut its reduction into equal tiles."
+            cause = (
+                f"{stage.name} can roll only in registers, with its own loops left alone, and while the "
+                f"serial loops of {host.stage.name} cut its reduction into equal tiles."
             )
+            raise refusal(stage, cause)
         placed.axes, placed.reduced = self.region.axes + stretch.axes, frozenset(stretch.axes)
         return (value,), [below(value, own.extent)]
 
@@ -293,9 +293,8 @@ class _Placer:
         """Each loop is a block index, a serial loop, a digit of the layout, or an axis left to cooperate."""
         placed, stage, leaves = self.placed, self.stage, self.stage.tree.leaves
         cut = max((number + 1 for number, loop in enumerate(leaves) if stage.guests(loop)), default=0)
-        if (
-            self.formula.combiner and not placed.accumulates_in_place
-        ):  # an accumulator starts at the reduction
+        if self.formula.combiner and not placed.accumulates_in_place:
+            # An accumulator starts at the reduction.
             cut = max(cut, next((number for number, loop in enumerate(leaves) if loop.reduces), len(leaves)))
         if stage.cooperation:
             first = stage.cooperation.first
@@ -331,22 +330,18 @@ class _Placer:
         inherited = self.region.layout.thread_vars if self.region and self.region.layout else []
         for loop in resolved.vars:
             if loop.unit in [THREAD_UNITS[var.dimension or 0] for var in inherited]:
-                cause = f"Each {loop.unit} already has its own elements of {self.stage.name}, so they cannot"
-                raise refusal(
-                    self.stage, f"{cause} also share {loop}.", "Bind it to another dimension.", loop
-                )
+                name, remedy = self.stage.name, "Bind it to another dimension."
+                cause = f"Each {loop.unit} already has its own elements of {name}, so they cannot also share"
+                raise refusal(self.stage, f"{cause} {loop}.", remedy, loop)
         return inherited
 
     def layout(self, resolved: Resolved) -> Layout:
-        walked = [
-            loop for loop in self.stage.tree.leaves if loop.is_walked and loop not in self.placed.serial
-        ]
-        for loop in self.stage.tree.leaves:
+        leaves = self.stage.tree.leaves
+        walked = [loop for loop in leaves if loop.is_walked and loop not in self.placed.serial]
+        for loop in leaves:
             if loop.mode == "vectorize" and loop not in walked[-1:]:
-                cause = (
-                    f"Only the innermost loop can be vectorized, with nothing computed at it; {loop} is not."
-                )
-                raise refusal(self.stage, cause, "Reorder it to the inside.", loop)
+                rule = "Only the innermost loop can be vectorized, with nothing computed at it"
+                raise refusal(self.stage, f"{rule}; {loop} is not.", "Reorder it to the inside.", loop)
         return Layout(
             {axis: at for at, axis in self.axes.items()},
             tuple(resolved.vars[loop] for loop in walked),

@@ -39,12 +39,10 @@ def find_repair(name: str, formula: Formula, running: Tensor, source: Formula) -
         raise obstacle(derivation.obstacle, "If it is a common factor, factor_out moves it out of the sum.")
     if source.combiner not in ("max", "min") or source.term.dtype != running.dtype:
         raise obstacle("only an unrounded maximum or minimum can be read early")
-    if not _varying_sources(_exponents(formula.term, read), formula) <= _varying_sources(
-        [source.term], source
-    ):
-        raise obstacle(
-            "it is the extreme of other values than the sum's, so a term might overflow on the way"
-        )
+    in_exponents = _varying_sources(_exponents(formula.term, read), formula)
+    if not in_exponents <= _varying_sources([source.term], source):
+        cause = "it is the extreme of other values than the sum's, so a term might overflow on the way"
+        raise obstacle(cause)
     taken = has_terms(replace(formula, where=all_of([formula.where, *_zero_unless(formula.term, read)])))
     if taken is None:
         raise obstacle("data, not indices, decide whether it has any terms")
@@ -64,9 +62,11 @@ def _varying_sources(parts: list[Expr], formula: Formula) -> set[object]:
 
 def needed_conditions(formula: Formula) -> list[Expr]:
     """Conditions without which a term leaves the reduction as it is, so that it may be skipped."""
-    extreme = {"max": -math.inf, "min": math.inf}.get(formula.combiner or "")
-    found = _zero_unless(formula.term) if formula.combiner == "add" else []
-    found = [*expr.conjuncts(formula.where), *(_fixed_unless(formula.term, extreme) if extreme else found)]
+    found = list(expr.conjuncts(formula.where))
+    if formula.combiner == "add":
+        found += _zero_unless(formula.term)
+    elif formula.combiner in ("max", "min"):
+        found += _fixed_unless(formula.term, -math.inf if formula.combiner == "max" else math.inf)
     return [part for condition in found for part in _as_inequalities(condition)]
 
 
@@ -78,9 +78,9 @@ def _as_inequalities(condition: Expr) -> list[Expr]:
 
 
 def _zero_unless(node: Expr, despite: Load | None = None) -> list[Expr]:
-    """With `despite`, only the zeros that hold even if that read is -inf.
+    """Conditions without which `node` is 0; with `despite`, even if that read is -inf.
 
-    Those from exp(-inf - r) do not. Nor need a factor of 0 from data, as in dropout, since 0 × NaN is NaN.
+    That rules out exp(-inf - r), and a factor of 0 from data, as in dropout, since 0 × NaN is NaN.
     """
     match node:
         case Op("mul", operands) | Op("cast" | "neg", operands):
@@ -96,6 +96,7 @@ def _zero_unless(node: Expr, despite: Load | None = None) -> list[Expr]:
 
 
 def _fixed_unless(node: Expr, infinity: float) -> list[Expr]:
+    """Conditions without which `node` is `infinity`."""
     match node:
         case Op("add" | "cast", operands) if node.dtype in dtypes.FLOATS:
             return [condition for operand in operands for condition in _fixed_unless(operand, infinity)]
@@ -108,6 +109,7 @@ def _fixed_unless(node: Expr, infinity: float) -> list[Expr]:
 
 
 def _masked(node: Expr, fill: float) -> tuple[list[Expr], Expr]:
+    """(conditions, x) for `x if all(conditions) else fill`."""
     match node:
         case Op("where", (condition, kept, other)) if expr.constant_value(other) == fill:
             return list(expr.conjuncts(condition)), kept

@@ -1,16 +1,25 @@
 """The lowest and highest value of an integer expression, given those of its variables."""
 
 import itertools
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Const, Op, walk
 from nautilus.ir.index import Atom, Index, Quotient, Remainder, Var
 from nautilus.ir.node import Expr
-from nautilus.lang.literals import ON_INTEGERS, fold
 
 Span = tuple[int, int]  # inclusive
 Box = Mapping[Var, Span]  # a variable that is left out takes all its values
+
+# Exact, where a kernel would wrap.
+ON_INTEGERS: dict[str, Callable[..., int]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "abs": abs,
+    "max": max, "min": min, "pow": operator.pow, "shl": operator.lshift, "shr": operator.rshift,
+    "bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor,
+    "floordiv": lambda left, right: left // right if right else 0,
+    "mod": lambda left, right: left % right if right else 0,
+}  # fmt: skip
 
 
 def span(value: Expr) -> Span:
@@ -26,7 +35,7 @@ def spans(box: Box, *roots: Expr) -> dict[Expr, Span]:
     return known
 
 
-def of_type(dtype: str) -> Span:
+def _of_type(dtype: str) -> Span:
     lowest, highest = dtypes.limits(dtype)
     return int(lowest), int(highest)
 
@@ -36,7 +45,7 @@ def _of_node(node: Expr, box: Box, known: Mapping[Expr, Span]) -> Span:
         return of_index(node, box)
     if isinstance(node, Const):
         return int(node.value), int(node.value)
-    lowest, highest = of_type(node.dtype)
+    lowest, highest = _of_type(node.dtype)
     exact = unwrapped(node, known)
     if exact and lowest <= exact[0] and exact[1] <= highest:
         return exact
@@ -49,12 +58,12 @@ def _of_node(node: Expr, box: Box, known: Mapping[Expr, Span]) -> Span:
 def of_index(value: Index, box: Box) -> Span:
     low = high = value.offset
     for atom, weight in value.terms:
-        ends = [weight * end for end in of_atom(atom, box)]
+        ends = [weight * end for end in _of_atom(atom, box)]
         low, high = low + min(ends), high + max(ends)
     return low, high
 
 
-def of_atom(atom: Atom, box: Box) -> Span:
+def _of_atom(atom: Atom, box: Box) -> Span:
     match atom:
         case Var() if atom in box:
             return box[atom]
@@ -82,7 +91,7 @@ def unwrapped(node: Expr, known: Mapping[Expr, Span]) -> Span | None:
             return _at_corners("min" if name == "and" else "max", *operands)
         case "lt" | "le" | "eq" | "ne", [left, right]:
             low, high = _at_corners("sub", left, right)
-            outcomes = [int(fold(name, gap, 0)) for gap in (low, high, min(max(low, 0), high))]
+            outcomes = [int(getattr(operator, name)(gap, 0)) for gap in (low, high, min(max(low, 0), high))]
             return min(outcomes), max(outcomes)
         case "add" | "sub" | "mul" | "neg" | "max" | "min", _:
             return _at_corners(name, *operands)

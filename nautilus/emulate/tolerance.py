@@ -68,12 +68,9 @@ def within_type(value: Value, error: Value, dtype: str) -> Value:
     size = magnitude(value)
     if dtype in dtypes.FLOATS:
         limits = np.finfo(dtype)
-        flushed = error + (
-            limits.tiny if size.min(initial=1) >= limits.tiny else np.minimum(size, limits.tiny)
-        )
-        if (
-            size.max(initial=0) + np.max(error, initial=0) <= limits.max
-        ):  # as good as always, and quick to see
+        all_normal = size.min(initial=1) >= limits.tiny
+        flushed = error + (limits.tiny if all_normal else np.minimum(size, limits.tiny))
+        if size.max(initial=0) + np.max(error, initial=0) <= limits.max:  # as good as always, and quick
             return flushed
         return np.where(size + error > limits.max, np.inf, flushed)
     lowest, highest = dtypes.limits(dtype)
