@@ -1,8 +1,9 @@
 """Finds reductions that can share one pass over an axis, though each needs the one before.
 
-A chain ends in a sum, its host. Along the host's axis it reads `scores`, which are the results of a short
-reduction and need never be stored; and it reads other reductions over that axis, which roll with it. Either
-may be missing: two products in a row have only scores, and a log-sum-exp has only a maximum.
+A chain ends in a reduction, its host. Along the host's axis it reads `scores`, which are the results of a
+short reduction and need never be stored; and it reads other reductions over that axis, which roll with it.
+Either may be missing: two products in a row have only scores, and a log-sum-exp has only a maximum. A host
+with anything rolled is a sum, since only sums can be repaired.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from nautilus.schedule.repairs import Repair, find_repair
 
 WIDEST = 256  # elements of a row that fit in registers beside the scores
 LONGEST_KEPT_ROW = 32_768  # a shorter row is read once and kept, which needs no repair
+SHORTEST_PART = 512  # of the axis, when blocks share it out
+_LONG_AXIS = 64  # an extreme over fewer scores would leave most of a tile idle
 _ENOUGH_ROWS, _LITTLE_WORK = 2048, 2**22
 
 
@@ -45,6 +48,17 @@ class Chain:
     @property
     def members(self) -> tuple[Member, ...]:
         return (*([self.scores] if self.scores else []), *self.rolled, self.host)
+
+    def kept_alike(self, name: str, axis: Var) -> dict[str, Var]:
+        """What an axis of one member is in each member; empty unless all of them keep it."""
+        theirs = next(member.to_root.get(axis) for member in self.members if member.name == name)
+        pairs = (
+            (member.name, own)
+            for member in self.members
+            for own in member.to_root
+            if member.to_root[own] is theirs
+        )
+        return dict(pairs) if theirs in self.kept else {}
 
 
 @dataclass(frozen=True)
@@ -112,7 +126,9 @@ def _waits_for_itself(root: Stage, chain: Chain, formulas: Mapping[Stage, Formul
 def _chain_of(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
     """Raises ScheduleError, with the reason, if there is one that cannot be repaired."""
     formula = formulas[host]
-    if formula.combiner != "add" or len(formula.reduce_axes) != 1 or formula.reduce_axes[0].extent < 2:
+    if formula.combiner not in ("add", "max", "min"):
+        return None
+    if len(formula.reduce_axes) != 1 or formula.reduce_axes[0].extent < 2:
         return None
     (axis,) = formula.reduce_axes
     inner = {
@@ -146,6 +162,10 @@ def _chain_of(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
         return None
     if scores and any(reads(own, scores) for stage, own in formulas.items() if stage not in (host, *rolled)):
         return None
+    if formula.combiner != "add":
+        is_product = scores and Contraction.of(formulas[scores])
+        if rolled or columns or not is_product or axis.extent < _LONG_AXIS:
+            return None
     repairs = {
         reader.name: find_repair(reader.name, formulas[reader], source.tensor, formulas[source])
         for reader in (*rolled, host)
@@ -155,8 +175,9 @@ def _chain_of(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
     if not scores and axis.extent <= LONGEST_KEPT_ROW and not columns:
         return None
     work = size(kept) * (size(columns) + (size(formulas[scores].reduce_axes) if scores else 0))
-    if not repairs and size(kept) < _ENOUGH_ROWS * axis.extent and work > _LITTLE_WORK:
-        return None  # its axis could not be split, so a few blocks would do it all
+    parts = 1 if rolled else max(axis.extent // SHORTEST_PART, 1)
+    if not repairs and size(kept) * parts < _ENOUGH_ROWS * axis.extent and work > _LITTLE_WORK:
+        return None  # a few blocks would do it all
     ordered = tuple(
         Member(stage.name, own, rolled[stage]) for stage, own in formulas.items() if stage in rolled
     )

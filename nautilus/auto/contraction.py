@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nautilus.auto.loops import accumulator_of, arrange, cut, gather, pick
 from nautilus.auto.rows import finish_parts
 from nautilus.auto.rule import Choice, Group, Knobs, Rule, ceil_div, powers_of_two
-from nautilus.auto.structure import Contraction, contiguous_axis, largest_read, mapped, row_is_aligned, size
+from nautilus.auto.structure import (
+    Contraction,
+    bytes_read,
+    contiguous_axis,
+    largest_read,
+    mapped,
+    row_length,
+    size,
+)
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Var
@@ -20,7 +29,6 @@ from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.operands import operands_within, spans
-from nautilus.target.matrix_units import WGMMA
 
 _PADDED_ROW_BYTES = 128
 _LEAST_TILED_ROW = 16  # elements; a transposing pre-pass reads shorter rows as they come
@@ -49,7 +57,7 @@ class Side:
             for x in self.operands
             if isinstance(x, Load) and (self.is_box or all(at.atom for at in x.indices[-2:]))
         )
-        return [x for x in plain if not row_is_aligned(x, CHUNK_BYTES // dtypes.size_of(x.dtype))]
+        return [x for x in plain if row_length(x, self.axes) * dtypes.size_of(x.dtype) % CHUNK_BYTES]
 
 
 def side_of(formula: Formula, contraction: Contraction, role: str, dtype: str | None) -> Side:
@@ -109,21 +117,13 @@ class ContractionRule(Rule):
         self.m, self.n, self.k = contraction.shape
         self.sides = [side_of(self.member.formula, contraction, role, dtype) for role in "mn"]
 
-    def needs_turning(self, side: Side) -> bool:
-        """wgmma reads float32 only along the sum, so the pre-pass turns an operand that lies across it."""
-        read = side.operands[0] if side.is_box else None
-        across = (
-            isinstance(read, Load)
-            and not side.along_depth
-            and read.indices[-2].atom in self.contraction.depth
-        )
-        return self.dtype == "float32" and across and WGMMA.is_on(self.target)
+    def padded(self, side: Side) -> dict[Load, list[int]]:
+        """What the pre-pass copies, each with the dimensions that it moves to the end."""
+        return {read: [] for read in side.unaligned}
 
-    def padded(self, side: Side) -> list[Load]:
-        """What the pre-pass copies."""
-        return (
-            [x for x in side.operands if isinstance(x, Load)] if self.needs_turning(side) else side.unaligned
-        )
+    def depth_loop(self, stage: Stage, knobs: Knobs) -> Loop:
+        """One loop over all the terms."""
+        return gather(stage, stage.reduce_axis)
 
     def grid_knobs(self, largest_tile: int) -> dict[str, tuple[Choice, ...]]:
         tiles = size(self.contraction.batch) * self.m * self.n / largest_tile
@@ -156,14 +156,13 @@ class ContractionRule(Rule):
         """A guess at the launch itself, and at the passes before and after it."""
         moved = (knobs["parts"] > 1) * knobs["parts"] * size(self.contraction.batch) * self.m * self.n * 8
         padded = [read for side in self.sides for read in self.padded(side)] if knobs["pad"] else []
-        moved += sum(2 * size(read.vars) * dtypes.size_of(read.dtype) for read in padded)
+        moved += sum(2 * bytes_read(read) for read in padded)
         return float(2 * (1 + len(padded) + (knobs["parts"] > 1)) + moved / (self.target.dram_gb_per_s * 1e3))
 
     def frame(self, schedule: Schedule, knobs: Knobs) -> Frame:
         stage, root = schedule[self.member.name], schedule[self.group.root.name]
         for side in self.sides if knobs["pad"] else ():
-            for read in self.padded(side):
-                last = [len(read.indices) - 2] if self.needs_turning(side) else []
+            for read, last in self.padded(side).items():
                 repack(schedule, self.group.names[read.source], stage, last)
         typed = {"dtype": self.dtype} if self.dtype else {}
         tiles: dict[str, list[Stage]] = {side.role: [] for side in self.sides}
@@ -179,7 +178,7 @@ class ContractionRule(Rule):
         rows, columns = (mapped(side.axes, self.member.to_root) for side in self.sides)
         if knobs["parts"] > 1:
             span = self.depth_tiles(knobs) * knobs["block_k"]
-            part = cut(stage, gather(stage, stage.reduce_axis), "part", rest=span)["part"]
+            part = cut(stage, self.depth_loop(stage, knobs), "part", rest=span)["part"]
             root = stage = schedule[schedule.rfactor(stage, part)]
             rows, columns = (side.axes for side in self.sides)
             finish_parts(schedule, self.group)
@@ -198,7 +197,7 @@ class ContractionRule(Rule):
 def repack(schedule: Schedule, name: str, reader: Stage, last: Sequence[int] = ()) -> None:
     """A pre-pass that copies a tensor into aligned rows, with the dimensions `last` moved to the end."""
     source = schedule.tensor(name)
-    if reader not in schedule.readers(source):
+    if not any(load.source is source for load in schedule.expanded()[reader].loads):
         return
     unchanged = list(range(len(source.shape)))
     order = [*(dimension for dimension in unchanged if dimension not in last), *last]
@@ -208,10 +207,13 @@ def repack(schedule: Schedule, name: str, reader: Stage, last: Sequence[int] = (
         is_short = source.shape[order[-1]] * item < CHUNK_BYTES
         multiples[order[-1]] = (CHUNK_BYTES if is_short else _PADDED_ROW_BYTES) // item
     padded = schedule[schedule.pad(source, multiples, [reader], **({"order": order} if last else {}))]
-    if order[-1] != unchanged[-1] and source.shape[-1] >= _LEAST_TILED_ROW:
-        rows, columns = padded.axis[order.index(unchanged[-1])], padded.axis[-1]
-        batch = [loop for loop in padded.axis if loop not in (rows, columns)]
-        arrange(padded, [*batch, rows, columns])
+    # Short rows, as of a small image, are read a plane at a time.
+    ending = unchanged[-1:] if source.shape[-1] >= _LEAST_TILED_ROW else unchanged[-2:]
+    plane = [dimension for dimension in ending if last and dimension not in last]
+    if math.prod(source.shape[dimension] for dimension in plane) >= _LEAST_TILED_ROW:
+        across, columns = [padded.axis[order.index(dimension)] for dimension in plane], padded.axis[-1]
+        batch = [loop for loop in padded.axis if loop not in (*across, columns)]
+        arrange(padded, [*batch, rows := gather(padded, across), columns])
         *blocks, first, _ = padded.tile(rows, columns, 64, 64)
         block = gather(padded, [*batch, *blocks], "block")
         tile = schedule[schedule.cache_read(source, "shared", [padded])]

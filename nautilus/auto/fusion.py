@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from nautilus.auto.chains import Chain, Ending, find_endings
 from nautilus.auto.companions import detach_outputs, is_loose
+from nautilus.auto.filters import FilterRule, Slide
 from nautilus.auto.grouping import members_with
-from nautilus.auto.maps import SHORT_REDUCTION, MapRule, TransposeRule, crossing_reads
+from nautilus.auto.maps import SHORT_REDUCTION, MapRule
 from nautilus.auto.options import Options
 from nautilus.auto.register_tiles import RegisterTileRule
 from nautilus.auto.relations import (
@@ -21,6 +22,7 @@ from nautilus.auto.rule import Group, Member, Rule
 from nautilus.auto.simplification import simplify
 from nautilus.auto.structure import Contraction, contiguous_axis, largest_read, size
 from nautilus.auto.tensor_cores import TensorCoreRule, instructions_for, operand_type
+from nautilus.auto.transposes import Crossing, TransposeRule
 from nautilus.ir import expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule import Schedule, Stage
@@ -28,6 +30,7 @@ from nautilus.schedule.formula import Formula
 from nautilus.target import Target
 
 _ENOUGH_THREADS = 16_384  # to keep a GPU busy without sharing reductions out
+_TINY_PRODUCT, _SMALL_WINDOW = 1024, 25  # terms
 
 
 def divide(
@@ -75,7 +78,7 @@ def _groups(
     endings = find_endings(formulas) if options.allows_chains else {}
     taken = {stage.name for stage in formulas if only is not None and stage.name not in only}
     loose = _loose_outputs(formulas, endings) if only is None and len(schedule.outputs) > 1 else []
-    names: dict[object, str] = dict(schedule.names.items())
+    names = dict(schedule.names)
 
     def free_ending(root: Stage) -> Ending | None:
         return next((ending for ending in endings.get(root, ()) if taken.isdisjoint(ending.names)), None)
@@ -109,25 +112,36 @@ def _loose_outputs(formulas: Mapping[Stage, Formula], chained: Collection[Stage]
     loose = (
         stage
         for stage, formula in formulas.items()
-        if is_loose(stage, formula) and not crossing_reads(formula) and stage not in chained
+        if is_loose(stage, formula) and not Crossing.of(formula) and stage not in chained
     )
     return sorted(loose, key=lambda stage: stage.tensor.size)[::-1]
 
 
 def _rule(group: Group) -> Rule:
     if not group.reductions:
-        return TransposeRule(group) if crossing_reads(group.root.formula) else MapRule(group)
-    if contraction := Contraction.of(group.reductions[0].formula):
-        dtype = operand_type(group.reductions[0].formula, contraction, group.options.tf32)
+        crossing = Crossing.of(group.root.formula)
+        return TransposeRule(group, crossing) if crossing else MapRule(group)
+    first, elements = group.reductions[0].formula, size(group.root.formula.axes)
+    if contraction := Contraction.of(first):
+        if _is_tiny(contraction):
+            return MapRule(group)
+        dtype = operand_type(first, contraction, group.options.tf32)
         if dtype and instructions_for(group.target, group.options):
             return TensorCoreRule(group, contraction, dtype)
         return RegisterTileRule(group, contraction)
-    elements = size(group.root.formula.axes)
-    return (
-        MapRule(group)
-        if all(_suits_one_thread(member, elements) for member in group.reductions)
-        else RowRule(group)
-    )
+    alone = len(group.reductions) == 1 and size(first.axes) == elements >= _ENOUGH_THREADS
+    if alone and group.may_reorder and size(first.reduce_axes) > _SMALL_WINDOW and (slide := Slide.of(first)):
+        return FilterRule(group, slide)
+    if all(_suits_one_thread(member, elements) for member in group.reductions):
+        return MapRule(group)
+    return RowRule(group)
+
+
+def _is_tiny(contraction: Contraction) -> bool:
+    """Whether it is one of many, each of which would give a block too little to do."""
+    rows, columns, depth = contraction.shape
+    many = size(contraction.batch) * rows * columns >= _ENOUGH_THREADS
+    return many and rows * columns * depth <= _TINY_PRODUCT and depth <= SHORT_REDUCTION
 
 
 def _suits_one_thread(member: Member, elements: int) -> bool:

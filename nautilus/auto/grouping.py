@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from nautilus.auto.companions import find_companions
-from nautilus.auto.relations import contraction_before, may_join, read_alike, readers_of, stored_together
+from nautilus.auto.relations import (
+    are_side_by_side,
+    contraction_before,
+    may_join,
+    read_alike,
+    readers_of,
+    stored_together,
+)
 from nautilus.auto.rule import Member
 from nautilus.auto.structure import Contraction, contiguous_axis, largest_read, size
 from nautilus.schedule import Stage
@@ -53,12 +60,14 @@ def _over_same_rows(
         to_root = read_alike(stage, formulas, joined)
         if not to_root or rows not in (None, set(to_root.values())):
             continue
-        alone = size(to_root) == root.tensor.size and not members and not formulas[root].combiner
+        member = Member(stage.name, formula, to_root)
+        only_finishes = size(to_root) == root.tensor.size and not formulas[root].combiner
+        can_split = only_finishes and are_side_by_side([member, *members], root.schedule.names)
         longest = max(size(formula.reduce_axes), root.tensor.size // size(to_root))
         lengths = [size(formulas[other].reduce_axes) for other in joined]
         across = contiguous_axis(largest_read(formula.term)) in formula.axes  # then a warp takes many rows
         teams = size(to_root) // (target.warp_size if across else 1)
-        if alone or teams >= target.sm_count // 2 or max(longest, *lengths) <= _LONGEST_FUSED_ROW:
+        if can_split or teams >= target.sm_count // 2 or max(longest, *lengths) <= _LONGEST_FUSED_ROW:
             joined[stage], rows = to_root, set(to_root.values())
-            members.insert(0, Member(stage.name, formula, to_root))
+            members.insert(0, member)
     return members

@@ -17,7 +17,7 @@ import math
 from nautilus.auto.contraction import ContractionRule, Frame, Side, repack, store_along
 from nautilus.auto.loops import arrange, cut, gather, pick
 from nautilus.auto.rule import Group, Knobs, ceil_div, powers_of_two
-from nautilus.auto.structure import Contraction, is_plain, size
+from nautilus.auto.structure import Contraction, bytes_read, is_plain, size
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Load, Op, loads
 from nautilus.ir.layout import CHUNK_BYTES
@@ -197,7 +197,7 @@ class RegisterTileRule(ContractionRule):
         """For the pre-passes that do not take the place of a padding one."""
         padded = [read for side in self.sides for read in side.unaligned] if knobs["pad"] else []
         reads = {read.source: read for read in self.turned(knobs).values() if read not in padded}.values()
-        moved = sum(2 * size(read.vars) * dtypes.size_of(read.dtype) for read in reads)
+        moved = sum(2 * bytes_read(read) for read in reads)
         return 2 * len(reads) + moved / (0.85 * self.target.dram_gb_per_s * 1e3)
 
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:

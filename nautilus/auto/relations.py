@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from nautilus.auto.rule import Member
-from nautilus.auto.structure import Contraction, axis_map
+from nautilus.auto.structure import Contraction, axis_map, contiguous_axis, largest_read, size
 from nautilus.ir.index import Var
 from nautilus.schedule import Stage
 from nautilus.schedule.formula import Formula
@@ -67,3 +68,14 @@ def read_as(
     if to_reader is None or not set(to_reader.values()) <= to_root.keys():
         return None
     return {axis: to_root[theirs] for axis, theirs in to_reader.items()}
+
+
+def are_side_by_side(reductions: Sequence[Member], names: Mapping[Any, str]) -> bool:
+    """Whether they walk through memory alike and none waits for another, so that they can be split alike."""
+    own = {member.name for member in reductions}
+    walks = set()
+    for member in reductions:
+        along = contiguous_axis(largest_read(member.formula.term))
+        walks.add((size(member.formula.reduce_axes), along and member.to_root.get(along)))
+    waits = any(names.get(load.source) in own for member in reductions for load in member.formula.loads)
+    return len(walks) == 1 and not waits

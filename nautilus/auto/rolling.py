@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from nautilus.auto.chains import Chain
+from nautilus.auto.chains import SHORTEST_PART, Chain
 from nautilus.auto.loops import accumulator_of, arrange, cut, gather
 from nautilus.auto.maps import element_bytes, streaming_guess
 from nautilus.auto.relations import readers_of
@@ -53,9 +53,9 @@ class ChainRule(Rule):
             size(self.batch) * ceil_div(size([self.rows] if self.rows else []), most_rows)
             < 2 * self.target.sm_count
         )
-        only_repaired = len(self.chain.repairs) == len(self.chain.rolled) > 0
+        only_repaired = len(self.chain.repairs) == len(self.chain.rolled)
         may_split = few and only_repaired and self.options.allows("split")
-        return {"parts": powers_of_two(1, 1024 if may_split else 1, max(self.length // 512, 1))}
+        return {"parts": powers_of_two(1, 1024 if may_split else 1, max(self.length // SHORTEST_PART, 1))}
 
     def blocks(self, knobs: Knobs) -> int:
         return int(
@@ -80,18 +80,12 @@ class ChainRule(Rule):
         return self.width
 
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:
-        chain, root_name = self.chain, self.group.root.name
+        chain, root = self.chain, schedule[self.group.root.name]
         stages = {member.name: schedule[member.name] for member in (*chain.rolled, chain.host)}
-        root, to_root = (
-            schedule[root_name],
-            self.group.members[-2 if root_name != chain.host.name else -1].to_root,
-        )
+        to_root = next(member.to_root for member in self.group.members if member.name == chain.host.name)
         if knobs["parts"] > 1:
-            extreme = next(name for name in stages if name not in chain.repairs)
-            parts = schedule.rfactor_dependent(extreme, self.tiles(knobs) * knobs["block_j"])
-            order = [extreme, *(stage.name for stage in schedule.stages if stage.name in chain.repairs)]
-            self.finish(schedule, {*stages, root_name})
-            stages = {name: schedule[part] for name, part in zip(order, parts, strict=True)}
+            stages = self.split_axis(schedule, self.tiles(knobs) * knobs["block_j"])
+            self.finish(schedule, {*stages, root.name})
             root = stages[chain.host.name]
             to_root = {axis: axis for axis in root.formula.axes}
         host = accumulator_of(stages[chain.host.name], root)
@@ -114,6 +108,19 @@ class ChainRule(Rule):
                 block,
             )
         self.fill(schedule, knobs, Pass(root, host, scores, rolled, block, inner, tile, within))
+
+    def split_axis(self, schedule: Schedule, span: int) -> dict[str, Stage]:
+        """The stages that take the parts, by the name of the reduction that merges them."""
+        chain, host = self.chain, schedule[self.chain.host.name]
+        if not chain.rolled:
+            part = cut(host, chain.axis, "part", rest=span)["part"]
+            return {host.name: schedule[schedule.rfactor(host, part)]}
+        extreme = next(
+            member.name for member in (*chain.rolled, chain.host) if member.name not in chain.repairs
+        )
+        names = [extreme, *(stage.name for stage in schedule.stages if stage.name in chain.repairs)]
+        parts = schedule.rfactor_dependent(extreme, span)
+        return {name: schedule[part] for name, part in zip(names, parts, strict=True)}
 
     def make_grid(self, root: Stage, loops: dict[Var, Loop], knobs: Knobs) -> tuple[Loop, list[Loop]]:
         inside = [loops[axis] for axis in (*([self.rows] if self.rows else []), *self.chain.columns)]

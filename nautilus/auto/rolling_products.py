@@ -15,11 +15,14 @@ from nautilus.auto.rolling import ChainRule, Finisher, Pass
 from nautilus.auto.rule import Group, Knobs, ceil_div, powers_of_two
 from nautilus.auto.structure import Contraction, size
 from nautilus.auto.tensor_cores import instructions_for, operand_type, store_result
-from nautilus.ir import dtypes
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import Op
 from nautilus.ir.index import Var
 from nautilus.ir.layout import CHUNK_BYTES
+from nautilus.ir.node import Expr
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.loops import Loop
+from nautilus.schedule.operands import Product
 from nautilus.target.matrix_units import MMA, WGMMA, has_copy_engine
 
 _DEEP_TILE = 64
@@ -51,8 +54,21 @@ def chain_type(chain: Chain, first: Contraction, second: Contraction) -> str | N
     assert chain.scores
     dtype = operand_type(chain.scores.formula, first, tf32=False)
     on_chip = not any(x.dtype == "float32" and x.vars & set(chain.columns) for x in chain.host.formula.loads)
-    later = operand_type(chain.host.formula, second, False, bool(chain.repairs), on_chip)
+    weights, _ = Product.of(chain.host.formula.term).split(second.rows)
+    bounded = bool(chain.repairs) or (bool(weights) and _is_within_one(weights.value()))
+    later = operand_type(chain.host.formula, second, False, bounded, on_chip)
     return dtype if not chain.columns or dtype == later else None
+
+
+def _is_within_one(value: Expr) -> bool:
+    """Whether it is sure to lie between -1 and 1."""
+    match value:
+        case Op("sigmoid" | "tanh" | "erf" | "sin" | "cos"):
+            return True
+        case Op("where", (_, *operands)) | Op("mul" | "neg" | "abs" | "cast" | "max" | "min", operands):
+            return all(map(_is_within_one, operands))
+    constant = expr.constant_value(value)
+    return value.dtype == "bool" or (constant is not None and abs(constant) <= 1)
 
 
 class ProductChainRule(ChainRule):

@@ -10,8 +10,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nautilus.auto.companions import store_companions
 from nautilus.auto.loops import arrange, cut, gather, pick
 from nautilus.auto.maps import element_bytes, streaming_guess
+from nautilus.auto.relations import are_side_by_side, own_axes
 from nautilus.auto.rule import Group, Knobs, Member, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import contiguous_axis, is_plain, largest_read, size
 from nautilus.ir import expr
@@ -37,7 +39,11 @@ class RowRule(Rule):
         self.reread = self.read_twice()
         widest = CHUNK_BYTES // element_bytes(group)
         along = self.across.extent if self.across else self.columns(self.main)[-1].extent
-        can_split = len(group.reductions) == 1 and group.may_reorder and group.options.allows("split")
+        can_split = (
+            are_side_by_side(group.reductions, group.names)
+            and group.may_reorder
+            and group.options.allows("split")
+        )
         few_rows = size(self.rows) * (1 if self.across else 32) < group.target.sm_count * 2048
         self.knobs = {
             "lanes": powers_of_two(1, 1024 if group.may_reorder else 1, self.length),
@@ -103,19 +109,27 @@ class RowRule(Rule):
 
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:
         if knobs["parts"] == 1:
-            self.spread(schedule, knobs, [schedule[member.name] for member in self.group.inside])
+            self.spread(schedule, knobs)
             return
-        stage = schedule[self.main.name]
         span = self.steps(knobs) * knobs["lanes"] * (1 if self.across else knobs["vector"])
-        part = cut(stage, gather(stage, stage.reduce_axis), "part", rest=span)["part"]
-        partial = schedule[schedule.rfactor(stage, part, factor_axis=0 if self.across else -1)]
-        alone = Member(partial.name, partial.formula, {axis: axis for axis in partial.formula.axes})
-        RowRule(replace(self.group, root=alone, inside=(), companions=())).spread(
-            schedule, {**knobs, "parts": 1}, []
-        )
+        partials = {member.name: self.take_parts(schedule, member, span) for member in self.group.reductions}
+        rule = RowRule(one_launch(schedule, self.group, list(partials.values())))
+        if self.keeps(knobs):
+            values = dict(zip(partials, (member.name for member in rule.group.reductions), strict=True))
+            readers = {name: [values[x] for x in own if x in values] for name, own in self.reread.items()}
+            rule.reread = {name: own for name, own in readers.items() if len(own) > 1}
+        rule.spread(schedule, {**knobs, "parts": 1})
+        store_companions(schedule, rule.group)
         finish_parts(schedule, self.group)
 
-    def spread(self, schedule: Schedule, knobs: Knobs, inside: list[Stage]) -> None:
+    def take_parts(self, schedule: Schedule, member: Member, span: int) -> Member:
+        """The stage of a reduction's partial results. The part is the one axis that the root lacks."""
+        stage = schedule[member.name]
+        part = cut(stage, gather(stage, stage.reduce_axis), "part", rest=span)["part"]
+        partial = schedule[schedule.rfactor(stage, part, factor_axis=0 if self.across else -1)]
+        return Member(partial.name, partial.formula, member.to_root)
+
+    def spread(self, schedule: Schedule, knobs: Knobs) -> None:
         root, vector = schedule[self.group.root.name], knobs["vector"]
         lane_unit, row_unit = (
             ("threadIdx.y", "threadIdx.x") if self.across else ("threadIdx.x", "threadIdx.y")
@@ -135,7 +149,8 @@ class RowRule(Rule):
         host = digits.get("thread", digits["block"])
         if "thread" in digits:
             root.bind(host, row_unit)
-        for stage, member in zip(inside, self.group.inside, strict=True):
+        for member in self.group.inside:
+            stage = schedule[member.name]
             stage.compute_at(root, host)
             own = next(
                 (stage.leaf(a) for a, theirs in member.to_root.items() if element and theirs is self.across),
@@ -162,6 +177,24 @@ class RowRule(Rule):
             element = digits.get("vector", element)
         if element:
             stage.vectorize(element)
+
+
+def one_launch(schedule: Schedule, whole: Group, partials: Sequence[Member]) -> Group:
+    """The group that computes partial results side by side. Of several, the last stores them all."""
+    last = partials[-1]
+    as_last = {last.to_root.get(axis): axis for axis in last.formula.axes if axis.extent > 1}
+    root = replace(last, to_root={axis: axis for axis in last.formula.axes})
+    if len(partials) == 1:
+        return replace(whole, root=root, inside=(), companions=())
+    values, copies = [], []
+    for member in partials:
+        to_last = {axis: as_last[member.to_root.get(axis)] for axis in own_axes(member.formula)}
+        value = schedule[schedule.cache_write(member.name, "global")]
+        values.append(Member(value.name, member.formula, to_last))
+        copy = replace(schedule[member.name].formula.at(to_last), axes=tuple(to_last.values()))
+        copies.append(Member(member.name, copy, to_last))
+    root = replace(root, formula=schedule[root.name].formula)
+    return replace(whole, root=root, inside=tuple(values), companions=tuple(copies[:-1]))
 
 
 def finish_parts(schedule: Schedule, group: Group) -> None:

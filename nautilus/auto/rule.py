@@ -36,7 +36,7 @@ class Group:
     root: Member
     inside: tuple[Member, ...]
     result_type: str
-    names: Mapping[object, str]  # of tensors
+    names: Mapping[Any, str]  # of tensors
     target: Target
     options: Options
     companions: tuple[Member, ...] = ()  # other outputs that the launch stores

@@ -43,12 +43,19 @@ def _tidy(schedule: Schedule, options: Options) -> None:
 
 
 def _regroup(schedule: Schedule) -> bool:
-    """A reduction that is a contraction within each group of an axis, and in no chain, becomes one."""
+    """A reduction that is a contraction within each group of an axis becomes one.
+
+    In a chain all members are regrouped alike, so that it stays one.
+    """
     for stage, formula in (formulas := schedule.expanded()).items():
         if found := hidden_groups(formula):
+            axis, factor = found
             endings = (ending for own in find_endings(formulas).values() for ending in own)
-            if not any(stage.name in ending.names for ending in endings):
-                schedule.regroup(stage, *found)
+            chain = next((ending.chain for ending in endings if stage.name in ending.names), None)
+            alike = chain.kept_alike(stage.name, axis) if chain else {stage.name: axis}
+            for name, own in alike.items():
+                schedule.regroup(name, own, factor)
+            if alike:
                 return True
     return False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nautilus.ir import dtypes, expr
@@ -83,8 +83,20 @@ def is_plain(read: Load) -> bool:
     return all(isinstance(at.atom, Var) or not at.terms for at in read.indices)
 
 
-def row_is_aligned(read: Load, elements: int) -> bool:
-    return isinstance(read.source, Tensor) and read.source.shape[-1] % elements == 0
+def row_length(read: Load, fused: Sequence[Var]) -> int:
+    """Of the rows of its tensor. Last dimensions that are the last of the `fused` axes make up one row."""
+    assert isinstance(read.source, Tensor)
+    length = 1
+    for at, extent, axis in zip(read.indices[::-1], read.source.shape[::-1], fused[::-1], strict=False):
+        if at.atom is not axis or axis.extent != extent:
+            break
+        length *= extent
+    return max(length, read.source.shape[-1])
+
+
+def bytes_read(read: Load) -> int:
+    assert isinstance(read.source, Tensor)
+    return min(size(read.vars), read.source.size) * dtypes.size_of(read.dtype)
 
 
 def axis_map(read: Load, formula: Formula, partly: Collection[Var] = ()) -> dict[Var, Var] | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from nautilus.auto.contraction import ContractionRule, Side, store_along
 from nautilus.auto.loops import arrange, cut, gather
 from nautilus.auto.options import Options
@@ -9,6 +11,8 @@ from nautilus.auto.rule import Group, Knobs, ceil_div, powers_of_two
 from nautilus.auto.structure import Contraction, size
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
+from nautilus.ir.index import Var, index
+from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.node import Expr
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
@@ -60,10 +64,22 @@ def operand_type(
     return "float32" if tf32 else None
 
 
+def _channel(sides: Sequence[Side], contraction: Contraction, item: int) -> Var | None:
+    """Where a window slides through memory no copy can be wide. This summed axis could take its place."""
+    reads = [read for side in sides for read in expr.loads(*side.operands)]
+    slides = any(read.indices and len(read.indices[-1].vars) > 1 for read in reads)
+    if not slides or len(contraction.depth) < 2 or len({read.source for read in reads}) < len(reads):
+        return None
+    whole = (axis for axis in contraction.depth if axis.extent * item % CHUNK_BYTES == 0)
+    shared = (axis for axis in whole if all(index(axis) in read.indices for read in reads))
+    return max(shared, key=lambda axis: axis.extent, default=None)
+
+
 class TensorCoreRule(ContractionRule):
     def __init__(self, group: Group, contraction: Contraction, dtype: str) -> None:
         super().__init__(group, contraction, dtype)
         self.item = dtypes.size_of(dtype)
+        self.channel = _channel(self.sides, contraction, self.item)
         hopper = has_copy_engine(self.target) and self.options.allows("tma")
         instructions = instructions_for(self.target, self.options)
         across = [side for side in self.sides if dtype == "float32" and not side.along_depth]
@@ -101,6 +117,25 @@ class TensorCoreRule(ContractionRule):
             "persistent": (False, True) if many and self.options.allows("persistent") else (False,),
             **self.grid_knobs(128 * 128),
         }
+
+    def needs_turning(self, side: Side) -> bool:
+        """wgmma reads float32 only along the sum, so the pre-pass turns an operand that lies across it."""
+        read = side.operands[0] if side.is_box and not side.along_depth else None
+        across = isinstance(read, Load) and read.indices[-2].atom in self.contraction.depth
+        return self.dtype == "float32" and across and WGMMA.is_on(self.target)
+
+    def padded(self, side: Side) -> dict[Load, list[int]]:
+        reads = expr.loads(*side.operands)
+        if self.channel:
+            places = {read: read.indices.index(index(self.channel)) for read in reads}
+            return {read: [place] for read, place in places.items() if place < len(read.indices) - 1}
+        if self.needs_turning(side):
+            return {read: [len(read.indices) - 2] for read in reads}
+        return super().padded(side)
+
+    def depth_loop(self, stage: Stage, knobs: Knobs) -> Loop:
+        last = self.channel if knobs["pad"] else None
+        return gather(stage, sorted(stage.reduce_axis, key=lambda loop: loop.axis is last))
 
     def is_bulk(self, side: Side, knobs: Knobs) -> bool:
         return bool(knobs["load"] != "threads" and side.is_box and (knobs["pad"] or not side.unaligned))
@@ -179,7 +214,8 @@ class TensorCoreRule(ContractionRule):
         step *= {"producer": 1, "tma": 1.05, "threads": 1.15}[knobs["load"]] * (
             1 + 0.3 / (self.threads(knobs) * resident / 128) ** 2
         )
-        step *= 3 if any(side.unaligned for side in self.sides) and not knobs["pad"] else 1
+        scattered = self.channel or any(side.unaligned for side in self.sides)
+        step *= 3 if scattered and not knobs["pad"] else 1
         ending = {"direct": 0.2, "shared": 0.12, "tma": 0.05}[knobs["store"]] * area + 100 * knobs[
             "store_parts"
         ]
@@ -200,11 +236,13 @@ class TensorCoreRule(ContractionRule):
         root, stage = frame.root, frame.accumulator
         root.bind(frame.block, "blockIdx.x")
         stage.compute_at(root, frame.block)
-        depth = cut(stage, gather(stage, stage.reduce_axis), "tile", inner=knobs["block_k"])
+        depth = cut(stage, self.depth_loop(stage, knobs), "tile", inner=knobs["block_k"])
         arrange(stage, [*depth.values(), *stage.axis])
         for side in self.sides:
             (tile,) = frame.tiles[side.role]
-            along_depth = side.along_depth or (knobs["pad"] and self.needs_turning(side))
+            along_depth = side.along_depth or (
+                knobs["pad"] and bool(self.channel or self.needs_turning(side))
+            )
             store_along(tile, side, depth_last=along_depth)
             tile.compute_at(stage, depth["tile"])
             if self.item == 4 and not along_depth and not self.is_bulk(side, knobs):

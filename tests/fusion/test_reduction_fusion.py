@@ -219,6 +219,38 @@ def test_an_added_mask_of_the_lowest_float_hides_whole_tiles():
     np.testing.assert_allclose(found, emulate.evaluate(program, inputs)[0], rtol=0.012)
 
 
+def sampled(program, **wanted):
+    space = auto.Space(program.outputs, H100)
+    return space.schedule(next(filter(space.accepts, (point | wanted for point in space.sample(20)))))
+
+
+def test_weights_within_one_reach_the_tensor_cores_in_float16():
+    weighted = f"S[i, j] = {DOT} / 32\nO[i, d] += (sigmoid(S[i, j]) if j <= i else 0) * V[j, d]"
+    program = nt.parse(OPERANDS.replace("bfloat16", "float16") + weighted)
+    schedule = sampled(program)
+    assert schedule.to_python().count(".tensorize(") == 2
+    assert_right(program, schedule)
+
+
+@pytest.mark.parametrize(("dtype", "parts"), [("float16", 2), ("float32", 1)])
+def test_the_extreme_of_a_product_stores_no_scores(dtype, parts):
+    program = nt.parse(f"""
+    X: {dtype}[21, 24]
+    Y: {dtype}[1031, 24]
+    least[i] = min(sum(X[i, d] * Y[j, d] for d in range(24)) for j in range(1031))
+    """)
+    schedule = sampled(program, parts=parts)
+    assert lower(schedule, program.args, H100).module.workspace_bytes < 1031
+    assert_right(program, schedule)
+
+
+def test_heads_that_share_their_keys_are_the_rows_of_a_tile():
+    program = attention("grouped queries", H=8, L=1, T=37)
+    schedule = sampled(program)
+    assert schedule.to_python().count(".tensorize(") == 2
+    assert_right(program, schedule)
+
+
 def test_a_chain_that_misses_the_tensor_cores_says_so():
     program = nt.parse(OPERANDS.replace("bfloat16", "float16") + AS_PEOPLE_WRITE_IT["two bare products"])
     (note,) = auto.notes(program.outputs, H100)
