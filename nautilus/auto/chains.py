@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from nautilus.auto.relations import may_join, own_axes, read_as, readers_of, reads
-from nautilus.auto.rule import Member
+from nautilus.auto.rule import SHORTEST_PART, Member
 from nautilus.auto.structure import Contraction, axis_map, size
 from nautilus.errors import ScheduleError
 from nautilus.ir.index import Var
@@ -22,7 +22,6 @@ from nautilus.schedule.repairs import Repair, find_repair
 
 WIDEST = 256  # elements of a row that fit in registers beside the scores
 LONGEST_KEPT_ROW = 32_768  # a shorter row is read once and kept, which needs no repair
-SHORTEST_PART = 512  # of the axis, when blocks share it out
 _LONG_AXIS = 64  # an extreme over fewer scores would leave most of a tile idle
 _ENOUGH_ROWS, _LITTLE_WORK = 2048, 2**22
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nautilus.auto.loops import accumulator_of, arrange, cut, gather, pick
+from nautilus.auto.loops import accumulator_of, arrange, cut, gather, pick, take_parts
 from nautilus.auto.rows import finish_parts
 from nautilus.auto.rule import Choice, Group, Knobs, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import (
@@ -178,8 +178,7 @@ class ContractionRule(Rule):
         rows, columns = (mapped(side.axes, self.member.to_root) for side in self.sides)
         if knobs["parts"] > 1:
             span = self.depth_tiles(knobs) * knobs["block_k"]
-            part = cut(stage, self.depth_loop(stage, knobs), "part", rest=span)["part"]
-            root = stage = schedule[schedule.rfactor(stage, part)]
+            root = stage = take_parts(stage, self.depth_loop(stage, knobs), span)
             rows, columns = (side.axes for side in self.sides)
             finish_parts(schedule, self.group)
         stage = accumulator_of(stage, root)

@@ -10,11 +10,13 @@ memory, a thread's outputs and its taps both lie `spacing` apart, so that neighb
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nautilus.auto.loops import arrange, cut, pick
+from nautilus.auto.loops import arrange, cut, pick, take_parts
 from nautilus.auto.maps import element_bytes, keep_in_registers, reductions_in_registers, share_outputs
-from nautilus.auto.rule import Group, Knobs, Rule, ceil_div, powers_of_two
+from nautilus.auto.relations import own_axes
+from nautilus.auto.rows import finish_parts
+from nautilus.auto.rule import Group, Knobs, Member, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import size
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Var
@@ -23,8 +25,11 @@ from nautilus.schedule import Schedule
 from nautilus.schedule.formula import Formula
 
 _MOST_TAPS = 16  # that are unrolled
+_MOST_READS = 8  # in a term
 _WIDEST_STEP = 4  # between outputs, or between taps; past it a thread's reads overlap too little
 _MOST_KEPT = 128  # elements that a thread holds in registers: its outputs, and its part of the window
+_OUTPUTS_AN_SM = 8192  # that keep it busy
+_LATENCY_IN_WARPS = 8  # an SM is as slow as if it had this many more
 _LINE_BYTES = 128  # what L1 serves in a cycle
 
 
@@ -41,7 +46,8 @@ class Slide:
     def of(formula: Formula) -> Slide | None:
         """Across the direction of memory if it can be, and else along it."""
         found = []
-        for at in (at for read in _linear_reads(formula) for at in read.indices):
+        reads = _linear_reads(formula) if len(formula.loads) <= _MOST_READS else []
+        for at in (at for read in reads for at in read.indices):
             weights = {atom: abs(weight) for atom, weight in at.terms if isinstance(atom, Var)}
             axes, taps = ([x for x in own if x in weights] for own in (formula.axes, formula.reduce_axes))
             if len(axes) == len(taps) == 1:
@@ -56,10 +62,8 @@ class Slide:
 
 
 def _linear_reads(formula: Formula) -> list[Load]:
-    """Those that are the one read of their tensor, and whose subscripts are plain sums of axes."""
-    sources = [read.source for read in formula.loads]
-    alone = (read for read in formula.loads if sources.count(read.source) == 1)
-    return [read for read in alone if all(isinstance(x, Var) for at in read.indices for x, _ in at.terms)]
+    """Those whose subscripts are plain sums of axes."""
+    return [x for x in formula.loads if all(isinstance(y, Var) for at in x.indices for y in at.atoms())]
 
 
 class FilterRule(Rule):
@@ -68,48 +72,77 @@ class FilterRule(Rule):
         (self.member,), self.slide = group.reductions, slide
         self.sliding = self.member.to_root[slide.axis]
         self.last = next(axis for axis in reversed(group.root.formula.axes) if axis.extent > 1)
-        along_memory, warp, length = self.sliding is self.last, group.target.warp_size, slide.tap.extent
-        spacings = powers_of_two(1, warp, length // 2) if along_memory else (1,)
+        self.along_memory = self.sliding is self.last
+        warp, length = group.target.warp_size, slide.tap.extent
+        spacings = powers_of_two(1, warp, length // 2) if self.along_memory else (1,)
+        widest = 1 if self.along_memory else CHUNK_BYTES // element_bytes(group)
         # As many taps as cut the window into a few steps that are alike.
         taps = {ceil_div(length, spacing * steps) for spacing in spacings for steps in (1, 2, 3, 4)}
+        # Blocks can share out the first of the reduction's axes.
+        self.first = self.member.formula.reduce_axes[0]
+        self.shortest_part = _MOST_TAPS * spacings[-1] if self.first is slide.tap else 1
+        few = size(self.member.formula.axes) < _OUTPUTS_AN_SM * group.target.sm_count
+        may_split = few and group.options.allows("split")
         self.knobs = {
             "threads": powers_of_two(warp, 512),
             "rows": powers_of_two(1, 16, self.sliding.extent),
-            "vector": powers_of_two(
-                1, 1 if along_memory else CHUNK_BYTES // element_bytes(group), self.last.extent
-            ),
+            "vector": powers_of_two(1, widest, self.last.extent),
             "spacing": spacings,
-            "taps": tuple(sorted({min(count, _MOST_TAPS) for count in taps})),
+            "taps": tuple(sorted({1, *(min(count, _MOST_TAPS) for count in taps)})),
+            "parts": powers_of_two(1, 256 if may_split else 1, self.first.extent // self.shortest_part or 1),
         }
 
     def kept(self, knobs: Knobs) -> int:
-        return int(self.slide.reads(knobs["rows"], knobs["taps"]) * knobs["vector"])
+        windows = sum(read.vars >= {self.slide.axis, self.slide.tap} for read in self.member.formula.loads)
+        return int(windows * self.slide.reads(knobs["rows"], knobs["taps"]) * knobs["vector"])
 
     def accepts(self, knobs: Knobs) -> bool:
         fits = (knobs["rows"] + knobs["taps"]) * knobs["vector"] + self.kept(knobs) <= _MOST_KEPT
         return bool(fits and (knobs["taps"] - 1) * knobs["spacing"] < self.slide.tap.extent)
 
     def features(self, knobs: Knobs) -> dict[str, float]:
-        target, warp, item = self.target, self.target.warp_size, element_bytes(self.group)
-        rows, vector, spacing, taps = (knobs[name] for name in ("rows", "vector", "spacing", "taps"))
-        formula, length, kept = self.member.formula, self.slide.tap.extent, self.kept(knobs)
-        padded = ceil_div(self.sliding.extent, rows * spacing) * rows * spacing / self.sliding.extent
-        blocks = ceil_div(int(size(formula.axes) * padded), rows * vector * knobs["threads"])
-        steps = size(formula.reduce_axes) // length * ceil_div(length, taps * spacing) * spacing
+        target, formula, parts = self.target, self.member.formula, knobs["parts"]
+        outputs, elements = size(formula.axes), knobs["rows"] * knobs["vector"]
 
-        # Cycles of an SM for one step of a warp. A read takes one for each line that its lanes span.
-        apart = rows if self.sliding is self.last and spacing < warp else vector
-        lines = ceil_div(warp * apart * item * self.slide.stride, _LINE_BYTES) + 0.5
-        is_wide = all(len(read.indices[-1].terms) < 2 for read in formula.loads if read.indices)
-        reading = kept / (vector if is_wide else 1) * lines + taps
-        issuing = (rows * vector * taps + kept + taps + 10) * warp / target.float32_lanes
-        cycles = max(reading, issuing) + 0.2 * min(reading, issuing)
-        warps = ceil_div(blocks, target.sm_count) * knobs["threads"] / warp
+        def rounded_up(axis: Var, step: int) -> float:
+            return ceil_div(axis.extent, step) * step / axis.extent
+
+        threads = outputs * rounded_up(self.sliding, knobs["rows"] * knobs["spacing"]) / elements
+        terms = size(formula.reduce_axes) * rounded_up(self.slide.tap, knobs["taps"] * knobs["spacing"])
+        blocks = math.ceil(threads / knobs["threads"]) * parts
+        warps = ceil_div(blocks, target.sm_count) * knobs["threads"] / target.warp_size
+        cycles = terms / (knobs["taps"] * parts) * self.step_cycles(knobs) * (warps + _LATENCY_IN_WARPS)
         habit = 1 + 0.02 * abs(math.log2(knobs["threads"] / 128))
-        guess = 2 + habit * steps * cycles * (warps + 8) / (target.clock_ghz * 1e3)
-        return {"blocks": blocks, "elements": rows * vector, "kept": kept, "guess": guess}
+        guess = 2 + habit * cycles / (target.clock_ghz * 1e3)
+        if parts > 1:
+            guess += 2 + 8 * parts * outputs / (target.dram_gb_per_s * 1e3)
+        return {"blocks": blocks, "elements": elements, "kept": self.kept(knobs), "guess": guess}
+
+    def step_cycles(self, knobs: Knobs) -> float:
+        """For a warp's unrolled taps. A read takes a cycle of L1 for each line that its lanes span."""
+        rows, vector, taps, warp = knobs["rows"], knobs["vector"], knobs["taps"], self.target.warp_size
+        apart = (rows if self.along_memory and knobs["spacing"] < warp else vector) * self.slide.stride
+        lines = ceil_div(warp * apart * element_bytes(self.group), _LINE_BYTES) + 0.5
+        is_wide = all(len(read.indices[-1].terms) < 2 for read in self.member.formula.loads if read.indices)
+        reading = self.kept(knobs) / (vector if is_wide else 1) * lines + taps
+        issuing = (rows * vector * taps + self.kept(knobs) + taps + 10) * warp / self.target.float32_lanes
+        return float(max(reading, issuing) + 0.2 * min(reading, issuing))
 
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:
+        if knobs["parts"] == 1:
+            self.fill(schedule, knobs)
+            return
+        span = ceil_div(self.first.extent, knobs["parts"] * self.shortest_part) * self.shortest_part
+        partial = take_parts(schedule[self.member.name], self.first, span)
+        # Its reduction has new axes, and the first is gone if a part takes one value of it.
+        old = self.member.formula.reduce_axes
+        tap = partial.formula.reduce_axes[old.index(self.slide.tap) - len(old)]
+        alone = Member(partial.name, partial.formula, own_axes(partial.formula))
+        group = replace(self.group, root=alone, inside=(), companions=())
+        FilterRule(group, replace(self.slide, tap=tap)).fill(schedule, knobs)
+        finish_parts(schedule, self.group)
+
+    def fill(self, schedule: Schedule, knobs: Knobs) -> None:
         root, (stage,) = schedule[self.group.root.name], reductions_in_registers(schedule, self.group)
         digits = {self.sliding: cut(root, self.sliding, "outer", rows=knobs["rows"], lane=knobs["spacing"])}
         if self.last is not self.sliding:
@@ -124,4 +157,4 @@ class FilterRule(Rule):
             stage.unroll(loop)
         for read in _linear_reads(stage.formula):
             if self.slide.tap in read.vars:
-                keep_in_registers(schedule.tensor(read.source), stage, stage, serial[-1])
+                keep_in_registers(schedule.tensor(read.source), stage, stage, serial[-1], read)

@@ -11,19 +11,15 @@ from nautilus.auto.grouping import members_with
 from nautilus.auto.maps import SHORT_REDUCTION, MapRule
 from nautilus.auto.options import Options
 from nautilus.auto.register_tiles import RegisterTileRule
-from nautilus.auto.relations import (
-    own_axes,
-    readers_of,
-)
+from nautilus.auto.relations import own_axes, readers_of
 from nautilus.auto.rolling import StreamRule
 from nautilus.auto.rolling_products import product_rule
 from nautilus.auto.rows import RowRule
-from nautilus.auto.rule import Group, Member, Rule
+from nautilus.auto.rule import SHORTEST_PART, Group, Member, Rule
 from nautilus.auto.simplification import simplify
-from nautilus.auto.structure import Contraction, contiguous_axis, largest_read, size
+from nautilus.auto.structure import Contraction, contiguous_axis, is_slow, largest_read, size
 from nautilus.auto.tensor_cores import TensorCoreRule, instructions_for, operand_type
 from nautilus.auto.transposes import Crossing, TransposeRule
-from nautilus.ir import expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
@@ -129,8 +125,7 @@ def _rule(group: Group) -> Rule:
         if dtype and instructions_for(group.target, group.options):
             return TensorCoreRule(group, contraction, dtype)
         return RegisterTileRule(group, contraction)
-    alone = len(group.reductions) == 1 and size(first.axes) == elements >= _ENOUGH_THREADS
-    if alone and group.may_reorder and size(first.reduce_axes) > _SMALL_WINDOW and (slide := Slide.of(first)):
+    if (slide := Slide.of(first)) and _suits_a_filter(group):
         return FilterRule(group, slide)
     if all(_suits_one_thread(member, elements) for member in group.reductions):
         return MapRule(group)
@@ -144,10 +139,18 @@ def _is_tiny(contraction: Contraction) -> bool:
     return many and rows * columns * depth <= _TINY_PRODUCT and depth <= SHORT_REDUCTION
 
 
+def _suits_a_filter(group: Group) -> bool:
+    """One long reduction for each element, and enough elements, if need be by splitting it."""
+    formula, elements = group.reductions[0].formula, size(group.root.formula.axes)
+    alone = len(group.reductions) == 1 and size(formula.axes) == elements
+    parts = min(formula.reduce_axes[0].extent // SHORTEST_PART, 64) if group.options.allows("split") else 1
+    enough = elements * max(parts, 1) >= _ENOUGH_THREADS
+    return alone and enough and group.may_reorder and size(formula.reduce_axes) > _SMALL_WINDOW
+
+
 def _suits_one_thread(member: Member, elements: int) -> bool:
     formula = member.formula
     terms = size(formula.reduce_axes)
     along_memory = contiguous_axis(largest_read(formula.term)) in formula.reduce_axes
-    slow = any(isinstance(node, expr.Op) and node.name in expr.FUNCTIONS for node in expr.walk(formula.term))
-    few = along_memory or slow or elements < _ENOUGH_THREADS
+    few = along_memory or is_slow(formula.term) or elements < _ENOUGH_THREADS
     return size(formula.axes) == elements and terms <= (8 if few else SHORT_REDUCTION)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from nautilus.ir.expr import Load
 from nautilus.schedule import Stage
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.primitives.base import LoopRef
@@ -50,3 +51,15 @@ def cut(stage: Stage, loop: LoopRef, outer: str, **inner: int) -> dict[str, Loop
 
 def pick(digits: Mapping[str, Loop], *roles: str) -> list[Loop]:
     return [digits[role] for role in roles if role in digits]
+
+
+def one_access(reader: Stage, read: Load) -> dict[str, int]:
+    """The argument that has `cache_read` serve just this read, where the tensor is read in several ways."""
+    same = [load for load in reader.formula.loads if load.source is read.source]
+    return {"access": same.index(read)} if len(same) > 1 else {}
+
+
+def take_parts(stage: Stage, loop: LoopRef, span: int, **options: int) -> Stage:
+    """`rfactor`, for parts of `span` steps of the loop."""
+    part = cut(stage, loop, "part", rest=span)["part"]
+    return stage.schedule[stage.schedule.rfactor(stage, part, **options)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from nautilus.auto.loops import arrange, cut, gather, pick
+from nautilus.auto.loops import arrange, cut, gather, one_access, pick
 from nautilus.auto.rule import Group, Knobs, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import size
 from nautilus.ir import dtypes
@@ -104,12 +104,15 @@ def share_outputs(root: Stage, digits: Mapping[Var, Mapping[str, Loop]], threads
     return spread["thread"]
 
 
-def keep_in_registers(source: Tensor, reader: Stage, host: Stage, loop: Loop) -> None:
-    """Unless the launch computes it, and so has it there already."""
+def keep_in_registers(
+    source: Tensor, reader: Stage, host: Stage, loop: Loop, only: Load | None = None
+) -> None:
+    """For all reads of it, or `only` one. Not if the launch computes it, and so has it there already."""
     schedule = reader.schedule
     producer = schedule.producer(source)
     if not (producer and producer.host):
-        schedule[schedule.cache_read(source, "local", [reader])].compute_at(host, loop)
+        access = one_access(reader, only) if only else {}
+        schedule[schedule.cache_read(source, "local", [reader], **access)].compute_at(host, loop)
 
 
 def _windows(formula: Formula) -> list[Tensor]:

@@ -7,11 +7,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from nautilus.auto.chains import SHORTEST_PART, Chain
-from nautilus.auto.loops import accumulator_of, arrange, cut, gather
+from nautilus.auto.chains import Chain
+from nautilus.auto.loops import accumulator_of, arrange, cut, gather, take_parts
 from nautilus.auto.maps import element_bytes, streaming_guess
 from nautilus.auto.relations import readers_of
-from nautilus.auto.rule import Choice, Group, Knobs, Rule, ceil_div, powers_of_two
+from nautilus.auto.rule import SHORTEST_PART, Choice, Group, Knobs, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import largest_read, size
 from nautilus.errors import ScheduleError
 from nautilus.ir import expr
@@ -113,8 +113,7 @@ class ChainRule(Rule):
         """The stages that take the parts, by the name of the reduction that merges them."""
         chain, host = self.chain, schedule[self.chain.host.name]
         if not chain.rolled:
-            part = cut(host, chain.axis, "part", rest=span)["part"]
-            return {host.name: schedule[schedule.rfactor(host, part)]}
+            return {host.name: take_parts(host, chain.axis, span)}
         extreme = next(
             member.name for member in (*chain.rolled, chain.host) if member.name not in chain.repairs
         )

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nautilus.auto.companions import store_companions
-from nautilus.auto.loops import arrange, cut, gather, pick
+from nautilus.auto.loops import arrange, cut, gather, pick, take_parts
 from nautilus.auto.maps import element_bytes, streaming_guess
 from nautilus.auto.relations import are_side_by_side, own_axes
 from nautilus.auto.rule import Group, Knobs, Member, Rule, ceil_div, powers_of_two
@@ -112,8 +112,8 @@ class RowRule(Rule):
             self.spread(schedule, knobs)
             return
         span = self.steps(knobs) * knobs["lanes"] * (1 if self.across else knobs["vector"])
-        partials = {member.name: self.take_parts(schedule, member, span) for member in self.group.reductions}
-        rule = RowRule(one_launch(schedule, self.group, list(partials.values())))
+        partials = {member.name: self.partial_of(schedule, member, span) for member in self.group.reductions}
+        rule = RowRule(_group_of_partials(schedule, self.group, list(partials.values())))
         if self.keeps(knobs):
             values = dict(zip(partials, (member.name for member in rule.group.reductions), strict=True))
             readers = {name: [values[x] for x in own if x in values] for name, own in self.reread.items()}
@@ -122,11 +122,12 @@ class RowRule(Rule):
         store_companions(schedule, rule.group)
         finish_parts(schedule, self.group)
 
-    def take_parts(self, schedule: Schedule, member: Member, span: int) -> Member:
-        """The stage of a reduction's partial results. The part is the one axis that the root lacks."""
+    def partial_of(self, schedule: Schedule, member: Member, span: int) -> Member:
+        """The part is the one axis of it that the root lacks."""
         stage = schedule[member.name]
-        part = cut(stage, gather(stage, stage.reduce_axis), "part", rest=span)["part"]
-        partial = schedule[schedule.rfactor(stage, part, factor_axis=0 if self.across else -1)]
+        partial = take_parts(
+            stage, gather(stage, stage.reduce_axis), span, factor_axis=0 if self.across else -1
+        )
         return Member(partial.name, partial.formula, member.to_root)
 
     def spread(self, schedule: Schedule, knobs: Knobs) -> None:
@@ -179,8 +180,8 @@ class RowRule(Rule):
             stage.vectorize(element)
 
 
-def one_launch(schedule: Schedule, whole: Group, partials: Sequence[Member]) -> Group:
-    """The group that computes partial results side by side. Of several, the last stores them all."""
+def _group_of_partials(schedule: Schedule, whole: Group, partials: Sequence[Member]) -> Group:
+    """One launch computes them side by side. Of several, the last is the root and stores the others."""
     last = partials[-1]
     as_last = {last.to_root.get(axis): axis for axis in last.formula.axes if axis.extent > 1}
     root = replace(last, to_root={axis: axis for axis in last.formula.axes})

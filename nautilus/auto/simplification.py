@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from nautilus.auto.chains import LONGEST_KEPT_ROW, WIDEST, find_endings
 from nautilus.auto.options import Options
 from nautilus.auto.relations import contraction_before, may_join, readers_of
-from nautilus.auto.structure import Contraction, hidden_groups, size
+from nautilus.auto.structure import Contraction, hidden_groups, is_slow, size
 from nautilus.errors import ScheduleError
 from nautilus.ir import dtypes, expr
 from nautilus.schedule import Schedule, Stage
@@ -98,7 +98,8 @@ def _inline(schedule: Schedule) -> None:
             if not (stage.is_short_reduction and _outgrows_its_readers(stage, formulas)):
                 continue
             formula = formula.term_by_term()
-        if _is_cheap_to_inline(stage, formula, formulas) and not _is_better_as_epilogue(stage, formulas):
+        better_stored = _is_a_table(stage, formula, formulas) or _is_better_as_epilogue(stage, formulas)
+        if _is_cheap_to_inline(stage, formula, formulas) and not better_stored:
             stage.compute_inline()
             formulas = schedule.expanded()
 
@@ -128,6 +129,16 @@ def _outgrows_its_readers(stage: Stage, formulas: Mapping[Stage, Formula]) -> bo
     largest = max(tensor.size for tensor in stage.schedule.outputs + stage.tensor.operands)
     readers = readers_of(stage, formulas)
     return stage.tensor.size > _GLANCE * largest and all(formulas[reader].combiner for reader in readers)
+
+
+def _is_a_table(stage: Stage, formula: Formula, formulas: Mapping[Stage, Formula]) -> bool:
+    """Slow functions of indices alone, which a contraction would otherwise compute for every tile."""
+    if formula.loads or not is_slow(formula.term):
+        return False
+    readers = (formulas[reader] for reader in readers_of(stage, formulas))
+    return any(
+        Contraction.of(x) and size(x.axes + x.reduce_axes) > _GLANCE * stage.tensor.size for x in readers
+    )
 
 
 def _is_better_as_epilogue(stage: Stage, formulas: Mapping[Stage, Formula]) -> bool:

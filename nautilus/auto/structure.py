@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
-from nautilus.ir.index import Quotient, Remainder, Var
+from nautilus.ir.index import Quotient, Remainder, Var, index
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
 
 _LEAST_REUSE = 4  # below this, tiles in shared memory save too little
+_FAR = 8  # elements; a stride of as many leaves its sector
 
 
 def size(axes: Iterable[Var]) -> int:
@@ -72,10 +73,21 @@ def largest_read(*roots: Expr) -> Load | None:
     )
 
 
+def axes_along_memory(read: Load) -> frozenset[Var]:
+    """Those of the last subscript that moves; of `32 * g + k`, only k."""
+    last = next((at for at in reversed(read.indices) if at.terms), index(0))
+    return last.part(lambda atom: abs(dict(last.terms)[atom]) < _FAR).vars or last.vars
+
+
 def contiguous_axis(read: Load | None) -> Var | None:
     """The axis along which a read walks through memory."""
-    last = next((at for at in reversed(read.indices) if at.terms), None) if read else None
-    return max(last.vars, key=lambda axis: (axis.extent, axis.serial), default=None) if last else None
+    axes = axes_along_memory(read) if read else ()
+    return max(axes, key=lambda axis: (axis.extent, axis.serial), default=None)
+
+
+def is_slow(value: Expr) -> bool:
+    """Whether it calls a function, such as `exp`."""
+    return any(isinstance(node, expr.Op) and node.name in expr.FUNCTIONS for node in expr.walk(value))
 
 
 def is_plain(read: Load) -> bool:

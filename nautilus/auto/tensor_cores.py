@@ -8,7 +8,7 @@ from nautilus.auto.contraction import ContractionRule, Side, store_along
 from nautilus.auto.loops import arrange, cut, gather
 from nautilus.auto.options import Options
 from nautilus.auto.rule import Group, Knobs, ceil_div, powers_of_two
-from nautilus.auto.structure import Contraction, size
+from nautilus.auto.structure import Contraction, axes_along_memory, size
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Var, index
@@ -55,6 +55,8 @@ def operand_type(
     if not rest.value().vars.isdisjoint(contraction.rows):
         return None
     first, second = with_rows.value(), rest.value()
+    if not (expr.loads(first) and expr.loads(second)):
+        return None  # only what is read from memory can be made a tile
     for stored, other in (first, second), (second, first):
         if (dtype := narrowed(stored).dtype) in dtypes.HALVES:
             is_stored = isinstance(other, Load) and not on_chip
@@ -67,7 +69,7 @@ def operand_type(
 def _channel(sides: Sequence[Side], contraction: Contraction, item: int) -> Var | None:
     """Where a window slides through memory no copy can be wide. This summed axis could take its place."""
     reads = [read for side in sides for read in expr.loads(*side.operands)]
-    slides = any(read.indices and len(read.indices[-1].vars) > 1 for read in reads)
+    slides = any(len(axes_along_memory(read)) > 1 for read in reads)
     if not slides or len(contraction.depth) < 2 or len({read.source for read in reads}) < len(reads):
         return None
     whole = (axis for axis in contraction.depth if axis.extent * item % CHUNK_BYTES == 0)
@@ -257,7 +259,9 @@ class TensorCoreRule(ContractionRule):
             stage.pipeline(depth["tile"], knobs["stages"], producer=knobs["load"] == "producer")
         columns = knobs["block_n"] // knobs["store_parts"] if knobs["store_parts"] > 1 else None
         store_result(schedule, root, frame.block, [frame.rows, frame.columns], knobs["store"], columns)
-        if self.group.inside and any(_is_slow(node) for node in expr.walk(self.group.root.formula.term)):
+        if self.group.inside and any(
+            _has_approximation(node) for node in expr.walk(self.group.root.formula.term)
+        ):
             root.approximate()
         if knobs["blocks_per_sm"] > 1:
             root.min_blocks(knobs["blocks_per_sm"])
@@ -265,7 +269,7 @@ class TensorCoreRule(ContractionRule):
             root.persist(self.target.sm_count * knobs["blocks_per_sm"])
 
 
-def _is_slow(node: Expr) -> bool:
+def _has_approximation(node: Expr) -> bool:
     return isinstance(node, expr.Op) and node.name in ("div", "exp", "exp2")
 
 

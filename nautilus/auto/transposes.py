@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from nautilus.auto.loops import arrange, cut, gather
+from nautilus.auto.loops import arrange, cut, gather, one_access
 from nautilus.auto.maps import element_bytes, streaming_guess
 from nautilus.auto.rule import Group, Knobs, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import contiguous_axis, is_plain, size
-from nautilus.ir import dtypes, expr
+from nautilus.ir import dtypes
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Var
 from nautilus.ir.layout import CHUNK_BYTES
@@ -112,9 +112,6 @@ def _cache_of(schedule: Schedule, reader: Stage, wanted: Load) -> Stage | None:
         producer = schedule.producer(source)
         crosses = read.vars >= wanted.vars and contiguous_axis(read) is contiguous_axis(wanted)
         through = producer and producer.inlined and read.vars >= wanted.vars and not crosses
-        if crosses or through:
-            same = [load for load in expr.loads(reader.formula.term) if load.source is source]
-            access = {"access": same.index(read)} if len(same) > 1 else {}
-            if not (producer and producer.declared_scope == "shared"):
-                return schedule[schedule.cache_read(source, "shared", [reader], **access)]
+        if (crosses or through) and not (producer and producer.declared_scope == "shared"):
+            return schedule[schedule.cache_read(source, "shared", [reader], **one_access(reader, read))]
     return None

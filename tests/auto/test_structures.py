@@ -3,9 +3,10 @@
 import pytest
 
 import nautilus as nt
-from nautilus.auto import Space
+from nautilus.auto import Space, fusion
 from nautilus.auto.filters import FilterRule
 from nautilus.auto.maps import MapRule
+from nautilus.auto.register_tiles import RegisterTileRule
 from nautilus.auto.transposes import TransposeRule
 from nautilus.lower import lower
 from tests.kernels import H100, assert_right
@@ -91,3 +92,23 @@ def test_an_aligned_plane_needs_no_padding_though_its_rows_are_not():
         "X: float16[3, 16, 6, 4]\nG: float16[19, 16]\nY[n, f, y, x] += X[n, c, y, x] * G[f, c]"
     )
     assert "pad" not in space.knobs
+
+
+def test_a_table_of_slow_functions_is_stored_for_a_product():
+    space, _, _ = checked(
+        "X: float32[37, 19]\nW: float32[9, 19]\nW[f, t] = cos(f * t / 7)\nY[b, f] += X[b, t] * W[f, t]"
+    )
+    assert rules(space) == [MapRule, RegisterTileRule]
+
+
+def test_lanes_share_a_block_whose_terms_are_neighbours():
+    text = "X: float16[3, 410]\nY: float32[3, 41]\nY[i, g] = sum(X[i, 10 * g + k] for k in range(10))"
+    space, _, _ = checked(text)
+    assert space.rules[0].across is None
+
+
+def test_a_correlation_at_few_lags_is_split(monkeypatch):
+    monkeypatch.setattr(fusion, "_ENOUGH_THREADS", 256)
+    text = "X: float32[1250]\nR: float32[131]\nR[l] = sum(X[t] * X[t + l] for t in range(1103))"
+    space, _, launches = checked(text, rows=4, spacing=32, taps=9, parts=2)
+    assert (rules(space), len(launches)) == ([FilterRule], 2)
