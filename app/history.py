@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from app import recordings, words
-from app.work import Design, Work, design_of
+from app import cublas, recordings
+from app.work import Design, Work, by_knobs_or_steps, design_of, work_of
 from nautilus import analysis, lang, tuning
-from nautilus.errors import ArgumentError, NautilusError
+from nautilus.errors import ArgumentError
 from nautilus.target import Target
 from nautilus.tuning import LaunchUse, Problem, Run, Store, Trial
-from nautilus.tuning.children import in_background
-from nautilus.tuning.library import as_product, library_time
 from nautilus.tuning.records import Trace
-from nautilus.tuning.workshop import code_digest
 
 Floats = NDArray[np.float64]
 
@@ -34,9 +29,6 @@ class Speed:
     unit: str
     work: float  # the speed of a kernel that takes a microsecond
     peak: float
-
-    def text(self, time_us: float) -> str:
-        return f"{words.number(self.work / time_us if time_us else 0)} {self.unit}"
 
 
 @dataclass(frozen=True)
@@ -66,13 +58,15 @@ class History:
         return tuning.target_of(self.run.problem)
 
     @property
-    def speed(self) -> Speed:
-        return speed_of(workload_of(self.run.problem.notation), self.target, self.run.problem.tf32)
+    def workload(self) -> analysis.Workload:
+        return _workload(self.run.problem.notation)
 
     @property
-    def kind(self) -> str:
-        """Estimated, measured or recorded."""
-        return self.run.timing_kind
+    def speed(self) -> Speed:
+        roofline = self.workload.roofline(self.target, self.run.problem.tf32)
+        if roofline.limiter == "arithmetic":
+            return Speed("TFLOP/s", self.workload.flops / 1e6, roofline.peak_flops / 1e12)
+        return Speed("GB/s", self.workload.least_bytes / 1e3, roofline.peak_bytes / 1e9)
 
     @property
     def title(self) -> str:
@@ -83,11 +77,17 @@ class History:
         return self.speed.work / self.columns.time_us
 
     @property
+    def improvements(self) -> NDArray[np.intp]:
+        """The positions of the trials that were the fastest when they ended."""
+        best = np.maximum.accumulate(np.nan_to_num(self.speeds))
+        return np.flatnonzero(np.diff(best, prepend=0) > 0)
+
+    @property
     def library_us(self) -> float | None:
         """What cuBLAS takes on the run's GPU, where that is known."""
         if self.recorded:
             return self.recorded.library_us
-        timing = library_timing(self.run)
+        timing = cublas.timing(self.run)
         return timing.result() if timing and timing.done() and not timing.exception() else None
 
     def settled(self) -> History:
@@ -113,21 +113,16 @@ class History:
         return self.recorded.traces[number - 1] if self.recorded else Store().trace(self.run.id, number)
 
     def work(self, number: int) -> Work:
-        """By its knobs if those still give its schedule, so that the editor's sliders apply."""
-        problem, trace = self.run.problem, self.trace(number)
-        if knobs := self.trial(number).knobs:
-            with contextlib.suppress(NautilusError):
-                by_knobs = replace(work_of(problem), knobs=tuple(knobs.items()))
-                if by_knobs.space.schedule(knobs).to_json() == trace:
-                    return by_knobs
-        return replace(work_of(problem), schedule=tuning.replay(problem, trace).to_python())
+        problem, knobs = self.run.problem, tuple(self.trial(number).knobs.items())
+        steps = tuning.replay(problem, self.trace(number)).to_python()
+        return by_knobs_or_steps(replace(work_of(problem), schedule=steps, knobs=knobs))
 
     def design(self, number: int) -> Design:
         return design_of(self.work(number))
 
     def is_timed_code(self, number: int, design: Design) -> bool:
         """False where the compiler has changed since, so that the trial's time is not this code's."""
-        return digest_of(design) == self.trial(number).digest
+        return design.digest == self.trial(number).digest
 
     def file(self) -> bytes:
         return self.recorded.content if self.recorded else tuning.dump_run(Store(), self.run.id)
@@ -136,7 +131,7 @@ class History:
         return tuning.trials_csv(self.run, self.trials).encode("utf-8-sig")  # the mark tells Excel
 
 
-def load(name: str) -> History:
+def load_history(name: str) -> History:
     """Cheap enough to poll: trials that have been read once are kept, for all visitors."""
     if recorded := recordings.runs().get(name):
         return History(name, recorded.run, recorded.trials, Columns(*_table(recorded.trials).T), recorded)
@@ -152,13 +147,13 @@ def load(name: str) -> History:
         return History(name, run, known.trials[: run.trials], Columns(*known.table[: run.trials].T))
 
 
-def rivals(history: History) -> list[History]:
+def rivals_of(history: History) -> list[History]:
     """The latest run of each other strategy, on the same problem and GPU."""
     run, latest = history.run, {}
     for name, other in reversed(named_runs(run.problem).items()):
         if other.gpu == run.gpu and other.plan.strategy != run.plan.strategy and other.best_us is not None:
             latest[other.plan.strategy] = name
-    return [load(name) for name in latest.values()]
+    return [load_history(name) for name in latest.values()]
 
 
 def named_runs(problem: Problem | None = None) -> dict[str, Run]:
@@ -169,63 +164,13 @@ def named_runs(problem: Problem | None = None) -> dict[str, Run]:
 
 
 @lru_cache(maxsize=64)
-def problem_of(design: Design) -> Problem:
-    return tuning.pose(design.program, design.target, design.work.options, design.work.title)
-
-
-def work_of(problem: Problem) -> Work:
-    """In the user's own words, unless those are not what was tuned, as may be in a loaded file."""
-    work = Work(
-        problem.notation, problem.target, problem.title, (), problem.tf32, problem.strict, problem.disable
-    )
-    with contextlib.suppress(NautilusError):
-        usual = replace(work, text=problem.text).program.sizes
-        changed = tuple((name, size) for name, size in problem.sizes.items() if usual.get(name) != size)
-        written = replace(work, text=problem.text, sizes=changed)
-        if lang.to_notation(written.program) == problem.notation:
-            return written
-    return work
-
-
-def sizes_of(problem: Problem) -> str:
-    return ", ".join(f"{name}={size}" for name, size in problem.sizes.items())
-
-
-@lru_cache(maxsize=64)
-def workload_of(notation: str) -> analysis.Workload:
+def _workload(notation: str) -> analysis.Workload:
     return analysis.workload(lang.parse(notation))
-
-
-def speed_of(workload: analysis.Workload, target: Target, tf32: bool = False) -> Speed:
-    roofline = workload.roofline(target, tf32)
-    if roofline.limiter == "arithmetic":
-        return Speed("TFLOP/s", workload.flops / 1e6, roofline.peak_flops / 1e12)
-    return Speed("GB/s", workload.least_bytes / 1e3, roofline.peak_bytes / 1e9)
-
-
-@lru_cache(maxsize=256)
-def digest_of(design: Design) -> str:
-    return code_digest(design.lowered.module, design.target)
 
 
 def main_launch(trial: Trial) -> LaunchUse | None:
     """The one with the most registers, since one that only pads or combines needs few."""
     return max(trial.launches, key=lambda launch: launch.registers, default=None)
-
-
-_LIBRARY_TIMINGS: dict[str, Future[float] | None] = {}
-
-
-def library_timing(run: Run) -> Future[float] | None:
-    """Has cuBLAS timed in the background, once, if it applies and the run's GPU is the one here."""
-    problem = run.problem
-    if run.gpu is None or run.loaded or run.gpu != tuning.LocalSite().gpu(tuning.target_of(problem)):
-        return None
-    with _READING:
-        if problem.key not in _LIBRARY_TIMINGS:
-            applies = as_product(tuning.program_of(problem))
-            _LIBRARY_TIMINGS[problem.key] = in_background(lambda: library_time(problem)) if applies else None
-        return _LIBRARY_TIMINGS[problem.key]
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tomllib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ _CHECKED_SIZE = 256
 class Experiment:
     """One kernel of a lesson: its own, a variant for its question, or whatever a student has made of it."""
 
-    label: str
+    label: str = field(compare=False)
     notation: str
     schedule: str
     without_barrier: int = 0  # counted from 1 in the order of the text; 0 keeps them all

@@ -1,8 +1,9 @@
 """A `Work` as the parameters of an address. Links that people have kept must open in every later release.
 
-    ?name=gemm&target=h100&formula=eJw…&sizes=M:512,N:512&tf32=1&disable=wgmma&schedule=eJw…
+    ?v=1&name=gemm&target=h100&formula=eJw…&sizes=M:512,N:512&tf32=1&disable=wgmma&schedule=eJw…
 
-Texts are UTF-8, compressed with zlib, in URL-safe Base64. `knobs` is JSON, packed likewise.
+`v` is the format, and 1 where it is left out. Texts are UTF-8, compressed with zlib, in URL-safe Base64.
+`knobs` is JSON, packed likewise. Knobs may change between releases, so their steps travel beside them.
 """
 
 import base64
@@ -13,13 +14,15 @@ from collections.abc import Mapping
 from app.work import Knobs, Work
 from nautilus.errors import ArgumentError
 
-PARAMETERS = ("name", "target", "sizes", "tf32", "strict", "disable", "formula", "schedule", "knobs")
+_FORMAT = 1
+PARAMETERS = ("v", "name", "target", "sizes", "tf32", "strict", "disable", "formula", "schedule", "knobs")
 MAX_CHARACTERS = 30_000  # the server refuses a request of twice this
 _MAX_TEXT_BYTES = 2**20
 
 
 def to_parameters(work: Work) -> dict[str, str]:
     parameters = {
+        "v": str(_FORMAT),
         "name": work.title,
         "target": work.target,
         "sizes": ",".join(f"{name}:{value!r}" for name, value in work.sizes),
@@ -40,6 +43,9 @@ def from_parameters(parameters: Mapping[str, str], usual: Work) -> Work:
         return tuple(filter(None, parameters.get(name, "").split(",")))
 
     try:
+        if (version := int(parameters.get("v", 1))) > _FORMAT:
+            cause = f"The link has format {version}, and this Nautilus reads up to format {_FORMAT}."
+            raise ArgumentError(cause, "Upgrade Nautilus.")
         return Work(
             text=_unpack(parameters["formula"]) if "formula" in parameters else usual.text,
             target=parameters.get("target", usual.target),

@@ -9,7 +9,8 @@ ROOT = Path(__file__).resolve().parents[1]  # the checkout, or the bundle of an 
 if "app" not in sys.modules:  # first on the path, since the name is a common one
     sys.path.insert(0, str(ROOT))
 
-from app import state, theme, widgets  # noqa: E402
+from app import state  # noqa: E402
+from app.ui import theme, widgets  # noqa: E402
 from nautilus.errors import NautilusError  # noqa: E402
 
 PAGES = ("define", "schedule", "see", "code", "tune", "runs", "compare", "stability", "learn")
@@ -17,7 +18,7 @@ PAGES = ("define", "schedule", "see", "code", "tune", "runs", "compare", "stabil
 st.set_page_config(page_title="Nautilus", page_icon=str(theme.ASSETS / "icon.svg"), layout="wide")
 st.logo(str(theme.ASSETS / "logo.svg"), size="large")
 page = st.navigation(
-    [st.Page(state.page_file(name), title=name.title()) for name in PAGES if state.page_file(name).exists()],
+    [st.Page(state.page_file(name), title=name.title()) for name in PAGES],
     position="top",
 )
 st.set_page_config(page_title=f"{page.title} · Nautilus")

@@ -8,7 +8,7 @@ state.open_work(Work(...))        # everything at once; then state.go("schedule"
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any, Literal, NoReturn
 import streamlit as st
 
 from app import links
-from app.work import Design, Work, design_of
+from app.work import Design, Work, by_knobs_or_steps, design_of
 from nautilus import lang
 from nautilus.errors import NautilusError
 from nautilus.lang.editing import with_sizes
@@ -96,9 +96,16 @@ def redo() -> None:
         _move(visit, visit.future.pop())
 
 
-def notify(error: NautilusError) -> None:
-    """Has the top of the page show an error once. For callbacks, which cannot draw."""
-    _visit().notices.append(error)
+def reporting(action: Callable[..., None]) -> Callable[..., None]:
+    """As a callback, which cannot draw. The top of the page shows its error, once."""
+
+    def callback(*arguments: object) -> None:
+        try:
+            action(*arguments)
+        except NautilusError as error:
+            _visit().notices.append(error)
+
+    return callback
 
 
 def take_notices() -> list[NautilusError]:
@@ -117,7 +124,10 @@ def go(page: str, **parameters: str) -> NoReturn:
 
 def address() -> dict[str, str] | None:
     """The parameters of a link to this work; None if it is too long for one."""
-    parameters = links.to_parameters(asked())
+    work = asked()
+    if work.knobs and not refusal():
+        work = replace(work, schedule=design().steps)
+    parameters = links.to_parameters(work)
     return parameters if sum(map(len, parameters.values())) <= links.MAX_CHARACTERS else None
 
 
@@ -178,7 +188,7 @@ def _arrive() -> Visit:
     except NautilusError as error:  # a GPU or an option that is unknown here need not cost the formula
         work = replace(work, target=usual.target, tf32=False, disable=())
         notices.append(error)
-    return Visit(judge(_with_sizes_written(work), usual), notices=notices)
+    return Visit(judge(by_knobs_or_steps(_with_sizes_written(work)), usual), notices=notices)
 
 
 @cache

@@ -5,23 +5,25 @@ A `Work` is plain text and numbers, so it serves as the key of the caches, which
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
 from bisect import bisect_left
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 
-from nautilus import analysis, codegen, lang, runtime
-from nautilus.analysis import Estimate
+from nautilus import analysis, codegen, lang, runtime, tuning
+from nautilus.analysis import Estimate, Workload
 from nautilus.auto import Options, Space
 from nautilus.errors import LimitError, NautilusError, ScheduleError
 from nautilus.ir.tensor import Program
 from nautilus.lower import Lowered, lower
-from nautilus.schedule import Schedule
+from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.nest import NestLine, nest_lines
 from nautilus.schedule.trace import read_steps
 from nautilus.target import Target, by_name
+from nautilus.tuning.workshop import code_digest
 
 Sizes = tuple[tuple[str, int | float], ...]
 Knobs = tuple[tuple[str, int | str | bool], ...]
@@ -75,6 +77,29 @@ class Design:
     def nest(self) -> list[NestLine]:
         return nest_lines(self.schedule)
 
+    @cached_property
+    def digest(self) -> str:
+        """Of its code, as a trial or a recording has it."""
+        return code_digest(self.lowered.module, self.target)
+
+    @cached_property
+    def problem(self) -> tuning.Problem:
+        return tuning.pose(self.program, self.target, self.work.options, self.work.title)
+
+    @cached_property
+    def workload(self) -> Workload:
+        return analysis.workload(self.program)
+
+    @property
+    def floor_us(self) -> float:
+        return self.workload.floor_us(self.target, self.work.tf32)
+
+    @property
+    def longest_launch(self) -> int | None:
+        """Its position; None where nothing is launched."""
+        times = [launch.time_us for launch in self.estimate.launches]
+        return times.index(max(times)) if times else None
+
     @property
     def steps(self) -> str:
         """As typed, with any comments."""
@@ -121,6 +146,35 @@ def design_of(work: Work) -> Design:
         _LOG.exception("The compiler failed on %r", work)
         cause = f"Nautilus failed on this, through a fault of its own ({type(error).__name__})."
         raise NautilusError(cause, "The terminal has the details. Please report them.") from error
+
+
+def work_of(problem: tuning.Problem) -> Work:
+    """In the user's own words, unless those are not what was tuned, as may be in a loaded file."""
+    work = Work(
+        problem.notation, problem.target, problem.title, (), problem.tf32, problem.strict, problem.disable
+    )
+    with contextlib.suppress(NautilusError):
+        usual = replace(work, text=problem.text).program.sizes
+        changed = tuple((name, size) for name, size in problem.sizes.items() if usual.get(name) != size)
+        written = replace(work, text=problem.text, sizes=changed)
+        if lang.to_notation(written.program) == problem.notation:
+            return written
+    return work
+
+
+def by_knobs_or_steps(work: Work) -> Work:
+    """Of a work that has both: its knobs while they still give its steps, so that the editor's sliders apply.
+    Else the steps, which mean the same in every release."""
+    if work.schedule is None or not work.knobs:
+        return work
+    with contextlib.suppress(NautilusError):
+        if work.space.schedule(dict(work.knobs)).to_python() == work.schedule:
+            return replace(work, schedule=None)
+    return replace(work, knobs=())
+
+
+def root_of(stage: Stage) -> Stage:
+    return root_of(stage.host[0]) if stage.host else stage
 
 
 def default_knobs(work: Work) -> dict[str, int | str | bool]:

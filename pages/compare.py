@@ -2,10 +2,11 @@
 
 import streamlit as st
 
-from app import contenders, theme, widgets
-from app.comparison import comparison
+from app.compare import contenders
+from app.compare.comparison import comparison
+from app.ui import theme, widgets
 
-st.html(theme.ASSETS / "live.css")
+st.html(theme.ASSETS / "compare.css")
 widgets.header("Compare", "Two [[schedules]], and why one is faster.")
 left, right = st.columns(2, gap="large")
 with left:

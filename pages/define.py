@@ -2,7 +2,9 @@
 
 import streamlit as st
 
-from app import derivation, formula, meaning, state, widgets
+from app import state
+from app.define import derivation, formula, meaning
+from app.ui import widgets
 
 widgets.header("Define", "Write what to compute. How comes next.")
 design = state.design()

@@ -2,19 +2,21 @@
 
 import streamlit as st
 
-from app import classroom, ladder, theme, widgets
+from app.learn import ladder, reading, workbench
+from app.learn.desk import desk_for
+from app.ui import theme, widgets
 
-st.html(theme.ASSETS / "live.css")
+st.html(theme.ASSETS / "learn.css")
 widgets.header(
     "Learn", "One matrix product, made faster one idea at a time. Every schedule is live.", subject=False
 )
 with st.container(key="nt-classroom"):
-    steps, reading, workbench = st.columns([15, 31, 54], gap="medium")
-with steps:
+    left, middle, right = st.columns([15, 31, 54], gap="medium")
+with left:
     lesson = ladder.choose_lesson()
-desk = classroom.desk_for(lesson)
-with reading:
-    classroom.text(lesson, desk)
-with workbench:
-    classroom.figures(desk)
-    classroom.views(lesson, desk)
+desk = desk_for(lesson)
+with middle:
+    reading.text(lesson, desk)
+with right:
+    workbench.figures(desk)
+    workbench.views(lesson, desk)

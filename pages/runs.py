@@ -2,9 +2,10 @@
 
 import streamlit as st
 
-from app import run_list, theme, widgets
+from app.runs import lists
+from app.ui import theme, widgets
 
-st.html(theme.ASSETS / "live.css")
+st.html(theme.ASSETS / "runs.css")
 widgets.header("Runs", "Every search is kept, trial by trial.", subject=False)
-run_list.stored_runs()
-run_list.recorded_runs()
+lists.stored_runs()
+lists.recorded_runs()

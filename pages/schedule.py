@@ -2,7 +2,11 @@
 
 import streamlit as st
 
-from app import primitives, state, steps, tile_map, views, widgets
+from app import state
+from app.schedule import primitives, steps
+from app.see import launches, tile_map
+from app.source import listings
+from app.ui import widgets
 
 widgets.header("Schedule", "Say how: which [[block]] and [[thread]] does what, in which order.")
 design = state.design()
@@ -22,13 +26,13 @@ with left:
             steps.refusal()
 with right:
     with st.container():
-        if (launch := views.launch_choice(design)) is not None:
-            views.resources(design, launch)
+        if (launch := launches.launch_choice(design)) is not None:
+            launches.resources(design, launch)
             tile_map.overview(design, launch)
     with st.grid(2, min_column_width=400):
         with st.container():
             widgets.section("Loop nest", "Click a line or a step to mark its CUDA.")
-            views.loop_nest(design, height=385)
+            listings.loop_nest(design, height=385)
         with st.container():
             widgets.section("CUDA")
-            views.cuda(design, height=385, launch=launch or 0)
+            listings.cuda(design, height=385, launch=launch or 0)

@@ -2,7 +2,9 @@
 
 import streamlit as st
 
-from app import memory, state, stepper, tile_map, traffic, views, widgets
+from app import state
+from app.see import launches, memory, stepper, tile_map, traffic
+from app.ui import widgets
 
 VIEWS = {
     "Who computes what": tile_map.explorer,
@@ -13,8 +15,8 @@ VIEWS = {
 
 widgets.header("See", "From the [[grid]] to a [[block]], a [[warp]] and one [[thread]].")
 design = state.design()
-if (launch := views.launch_choice(design)) is not None:
-    shown = VIEWS | views.special(design, launch)
+if (launch := launches.launch_choice(design)) is not None:
+    shown = VIEWS | launches.further_views(design, launch)
     for tab, view in zip(st.tabs(list(shown), key="see-tab", on_change="rerun"), shown.values(), strict=True):
         if tab.open:
             with tab:

@@ -2,10 +2,10 @@
 
 import streamlit as st
 
-from app import state, theme, widgets
-from app.stability import stability_report
+from app import state
+from app.stability.report import stability_report
+from app.ui import theme, widgets
 
-st.html(theme.ASSETS / "live.css")
 st.html(theme.ASSETS / "stability.css")
 widgets.header("Stability", "Does this [[schedule]] stay right and fast on other shapes and other GPUs?")
 stability_report(state.design())

@@ -2,13 +2,14 @@
 
 import streamlit as st
 
-from app import run_controls, theme, widgets
-from app.run_view import run_view
+from app.tune import controls
+from app.tune.view import run_view
+from app.ui import theme, widgets
 
-st.html(theme.ASSETS / "live.css")
+st.html(theme.ASSETS / "runs.css")
 widgets.header("Tune", "Search the [[knobs]] for the fastest [[schedule]].")
-run_controls.start_form()
-if name := run_controls.shown_run():
+controls.start_form()
+if name := controls.shown_run():
     run_view(name)
 else:
     widgets.empty_state(

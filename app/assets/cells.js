@@ -1,4 +1,4 @@
-// The browser's half of app/cells.py. Text reaches the page only as text nodes or canvas text.
+// The browser's half of app/ui/cells.py. Text reaches the page only as text nodes or canvas text.
 
 const NOBODY = -1;
 const TOP = 15; // room for the columns' labels

@@ -1,4 +1,4 @@
-// The browser's half of app/listing.py. Text reaches the page only as text nodes.
+// The browser's half of app/ui/listing.py. Text reaches the page only as text nodes.
 
 const PAUSE_MS = 350;
 

@@ -1,4 +1,4 @@
-// The browser's half of app/live_chart.py.
+// The browser's half of app/ui/live_chart.py.
 
 function loadPlotly(address) {
   window.nautilusPlotly ??= new Promise((resolve, reject) => {

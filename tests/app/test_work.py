@@ -11,7 +11,11 @@ from pathlib import Path
 import pytest
 from streamlit.testing.v1 import AppTest
 
-from app import crosslinks, exports, formula, links, primitives, state, widgets, words
+from app import links, state
+from app.define import formula
+from app.schedule import primitives
+from app.source import crosslinks, exports
+from app.ui import widgets, words
 from app.work import Work, design_of
 from nautilus import lang, runtime
 from nautilus.errors import ArgumentError, NautilusError

@@ -1,0 +1,157 @@
+"""The Define page's controls. Sizes and types are written into the text, so that the text says everything."""
+
+from functools import partial
+from pathlib import PurePath
+
+import streamlit as st
+
+from app import state
+from app.ui import listing, widgets, words
+from nautilus import lang
+from nautilus.auto import FEATURES
+from nautilus.ir import dtypes
+from nautilus.lang.editing import declared_types, with_sizes, with_types
+from nautilus.target import CUDA_NAMES, HIP_NAMES, by_name
+
+_MOST_CONTROLS = 16  # of each kind
+_LARGEST_INPUT = 2**53 - 1  # that a browser holds exactly
+SUMMARY = """\
+M, N = 64, 32                # constants
+X: float32[M, N]             # declared, never assigned: an input
+at: int32[M]
+total[i] += X[i, j]          # += sums over the indices not on the left
+top[i] = max(X[i, j] for j in range(N))    # or sum, prod, min, argmax
+picked[i] = X[i, at[i]]      # data may be a subscript
+E[i, j] = exp(X[i, j] - top[i]) if j <= i else 0
+mean[()] += total[i] / M     # a scalar
+# What is assigned and never read is an output.
+"""
+
+
+def toolbar() -> None:
+    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+        if st.button("Gallery", icon=":material/grid_view:", size="small"):
+            _gallery()
+        with st.popover("Open", icon=":material/folder_open:", size="small"):
+            widgets.file_input("A formula in a .nt file", _open_file, "formula-file", max_upload_size=1)
+        with st.popover("Einsum", icon=":material/functions:", size="small"):
+            label, on_enter = "An einsum string, then Enter", state.reporting(_open_einsum)
+            st.text_input(label, key="einsum", placeholder="bik,bkj->bij", on_change=on_enter)
+        st.space("stretch")
+        widgets.history_buttons()
+
+
+def editor() -> None:
+    refusal = state.refusal()
+    line = refusal.error.line if refusal and refusal.part == "formula" else None
+    listing.editor(
+        state.asked().text,
+        lambda text: state.change(text=text),
+        key="formula",
+        label="Formula",
+        height=282,
+        faults=[line] if line else [],
+        placeholder="A: float32[64, 32]\nrow_sum[i] += A[i, j]",
+    )
+    if refusal and refusal.part == "formula":
+        widgets.show_error(refusal.error, "The last good formula is still on show.")
+
+
+def sizes_and_types() -> None:
+    """They wait while the text has an error, since they would write over it."""
+    design = state.design()
+    text, waiting = design.work.text, design.work.text != state.asked().text
+    sizes = [pair for pair in lang.plain_sizes(design.program).items() if abs(pair[1]) <= _LARGEST_INPUT]
+
+    def set_size(name: str, size: int | float) -> None:
+        state.change(text=with_sizes(state.asked().text, {name: size}))
+
+    def set_type(name: str, dtype: str) -> None:
+        state.change(text=with_types(state.asked().text, {name: dtype}))
+
+    widgets.section("Sizes and types", "They are written into the text.")
+    with st.container(horizontal=True, gap="xsmall"):
+        for name, size in sizes[:_MOST_CONTROLS]:
+            bound = widgets.bound(f"size-{name}-{type(size).__name__}", size, partial(set_size, name))
+            form = None if isinstance(size, int) else "%g"
+            st.number_input(
+                words.markdown(name),
+                step=type(size)(1),
+                format=form,
+                width=84,
+                disabled=waiting,
+                **bound,
+            )
+        for name, dtype in list(declared_types(text).items())[:_MOST_CONTROLS]:
+            bound = widgets.bound_choice(f"type-{name}", dtypes.ALL, dtype, partial(set_type, name))
+            st.selectbox(f"Type of {words.markdown(name)}", width=112, disabled=waiting, **bound)
+
+
+def target_and_options() -> None:
+    work = state.asked()
+    targets = dict.fromkeys([*CUDA_NAMES, *HIP_NAMES, by_name().name])
+    freedoms = {"Usual": (False, False), "TF32": (True, False), "Strict": (False, True)}
+    numerics = next((name for name, flags in freedoms.items() if flags == (work.tf32, work.strict)), "Usual")
+
+    def set_numerics(name: str) -> None:
+        state.change(tf32=freedoms[name][0], strict=freedoms[name][1])
+
+    widgets.section("Target")
+    with st.container(horizontal=True, gap="xsmall"):
+        st.selectbox(
+            "GPU",
+            format_func=lambda name: by_name(name).title,
+            width=215,
+            **widgets.bound_choice("target", targets, work.target, lambda name: state.change(target=name)),
+        )
+        st.selectbox(
+            "Rounding",
+            help="Usual lets a schedule reorder sums and fuse a product with a sum. TF32 also lets tensor "
+            "cores round float32 operands to 10 bits. Strict allows none of that.",
+            width=112,
+            **widgets.bound_choice("numerics", freedoms, numerics, set_numerics),
+        )
+        st.multiselect(
+            "Do without",
+            FEATURES,
+            placeholder="Nothing",
+            help="Switch a feature off to see what it is worth.\n\n"
+            + "\n".join(f"- `{name}`: {meaning}" for name, meaning in FEATURES.items()),
+            width=180,
+            **widgets.bound(
+                "disable",
+                [name for name in work.disable if name in FEATURES],
+                lambda names: state.change(disable=tuple(sorted(names))),
+                "default",
+            ),
+        )
+        st.text_input(
+            "Name",
+            max_chars=80,
+            width=130,
+            help="Of the kernel, its files and its runs.",
+            **widgets.bound("name", work.title, lambda name: state.change(title=name.strip() or "kernel")),
+        )
+
+
+def summary() -> None:
+    listing.listing(SUMMARY, "python", key="summary", label="The notation in brief")
+
+
+@st.dialog("Gallery", width="large")
+def _gallery() -> None:
+    with st.grid(min_column_width=230, gap="xsmall", key="nt-gallery"):
+        for sample in lang.samples():
+            label = f"**{words.markdown(sample.name)}** {words.markdown(sample.summary)}"
+            if st.button(label, key=f"sample-{sample.name}", width="stretch", wrap=True):
+                state.open_formula(sample.text, sample.name)
+                st.rerun()
+
+
+def _open_file(name: str, content: bytes) -> None:
+    state.open_formula(lang.decode(content), PurePath(name).stem[:80] or "kernel")
+
+
+def _open_einsum() -> None:
+    if equation := st.session_state.einsum.strip():
+        state.open_formula(lang.einsum_notation(equation), "einsum")

@@ -1,0 +1,136 @@
+"""A lesson's live schedule, and what the compiler makes of it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import streamlit as st
+
+from app import state
+from app.define import derivation
+from app.learn.accesses import access_table
+from app.learn.desk import Desk, design_for, recording_of, time_of
+from app.learn.verdict import verdict
+from app.lessons import Experiment, Lesson
+from app.see.launches import further_views
+from app.ui import diff, gauges, listing, widgets, words
+from app.ui.gauges import Gauge
+from app.ui.reasons import reasons
+from nautilus.errors import DefinitionError, ScheduleError
+
+
+def figures(desk: Desk) -> None:
+    design = design_for(desk.accepted)
+    time_us, _ = time_of(desk.accepted)
+    if (launch := design.longest_launch) is None:
+        return
+    kernel = recording_of(design)
+    if time_us is None:
+        timing = Gauge("Time", "–", 0, "it gave wrong results" if kernel else "a race has no time", "fault")
+    else:
+        share = design.floor_us / time_us
+        detail = f"recorded on {kernel.gpu}" if kernel else "[[estimated]]; this code has no recording"
+        timing = Gauge("Time", words.duration(time_us), share, detail)
+    gauges.launch_resources(design, launch, timing)
+
+
+def _editors(lesson: Lesson, desk: Desk, earlier: Experiment | None) -> None:
+    """What is new since `earlier` is marked, until the student starts to type."""
+    asked, refusal = desk.asked, desk.refusal
+    before = earlier if earlier and asked in lesson.experiments else asked
+    at_fault = [refusal.line] if refusal and refusal.line else []
+    in_formula = isinstance(refusal, DefinitionError)
+    listing.editor(
+        asked.notation,
+        lambda typed: desk.attempt(replace(desk.asked, notation=typed)),
+        key=f"formula-{lesson.name}",
+        label="Formula",
+        height=114,
+        marked=diff.new_lines(before.notation, asked.notation),
+        faults=at_fault if in_formula else (),
+    )
+    listing.editor(
+        asked.schedule,
+        lambda typed: desk.attempt(replace(desk.asked, schedule=typed)),
+        key=f"schedule-{lesson.name}",
+        label="Schedule",
+        height=400,
+        marked=diff.new_lines(before.schedule, asked.schedule),
+        faults=at_fault if isinstance(refusal, ScheduleError) else (),
+    )
+
+
+def views(lesson: Lesson, desk: Desk) -> None:
+    design = design_for(desk.accepted)
+    edited = desk.accepted != lesson.experiment
+    earlier = lesson.experiment if edited else lesson.builds_on.experiment if lesson.builds_on else None
+    if desk.refusal:
+        widgets.show_error(desk.refusal, "The last schedule that worked is still on show.")
+    verdict(desk)
+    tabs = ["Schedule", "What changed", "Memory", "CUDA", "Loop nest"]
+    launch = design.longest_launch
+    further = {} if launch is None else further_views(design, launch)
+    if derivation.has_derivation(design):
+        further["Derivation"] = lambda design, _: derivation.derivation(design)
+    edit, change, traffic, cuda, nest, *others = st.tabs(
+        [*tabs, *further], key="lesson-tab", on_change="rerun"
+    )
+    for tab, view in zip(others, further.values(), strict=True):
+        if tab.open:
+            with tab:
+                view(design, launch or 0)
+    with edit:
+        _editors(lesson, desk, earlier)
+    if change.open:
+        with change:
+            names = ("Original", "Edited") if edited else ((lesson.builds_on or lesson).title, lesson.title)
+            _changes(earlier, desk.accepted, names)
+    if traffic.open:
+        with traffic:
+            access_table(design)
+    if cuda.open:
+        with cuda:
+            start = diff.function_line(design.source.text)
+            before = design_for(earlier).source.text if earlier else design.source.text
+            listing.listing(
+                design.source.text,
+                key="lesson-cuda",
+                label="CUDA",
+                height=530,
+                first_line=start,
+                marked=[line for line in diff.new_lines(before, design.source.text) if line >= start],
+            )
+    if nest.open:
+        with nest:
+            listing.listing(
+                design.schedule.loop_nest(), "python", key="lesson-nest", label="Loop nest", height=530
+            )
+    with st.container(horizontal=True):
+        if st.button("Check in the emulator", icon=":material/fact_check:", size="small"):
+            desk.checked = desk.accepted
+            st.rerun()
+        if st.button(
+            "Take it to the studio",
+            icon=":material/arrow_forward:",
+            size="small",
+            help="Makes this your formula and schedule, and opens the page See. Undo brings yours back.",
+        ):
+            state.open_work(design.work)
+            state.go("see")
+
+
+def _changes(earlier: Experiment | None, experiment: Experiment, names: tuple[str, str]) -> None:
+    if earlier is None:
+        widgets.empty_state(
+            "This is where it starts",
+            "Edit the schedule, and this shows what the edit changed and why that matters.",
+        )
+        return
+    before, after = design_for(earlier), design_for(experiment)
+    widgets.note(f"{names[0]} is on the left, and {names[1]} on the right.")
+    texts = [f"{each.notation}\n{each.schedule}" for each in (earlier, experiment)]
+    if texts[0] == texts[1]:
+        texts = [before.source.text, after.source.text]
+    diff.side_by_side(texts[0], texts[1], "Changes", height=260)
+    if not experiment.without_barrier:
+        reasons(before, after, *names)

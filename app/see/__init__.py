@@ -1,0 +1,1 @@
+"""The page See: pictures of the lowered program."""

@@ -1,0 +1,56 @@
+"""Which launch is on show, what it takes from the GPU, and the further views that apply to it."""
+
+from collections.abc import Callable
+
+import streamlit as st
+
+from app.see import fragments, pipeline
+from app.ui import gauges, widgets, words
+from app.work import Design
+
+
+def launch_choice(design: Design) -> int | None:
+    """The position of the launch on show, at first the longest; None if there is no launch."""
+    if (position := design.longest_launch) is None:
+        widgets.empty_state("Nothing is launched", "Every output is empty, so there is no [[grid]] to show.")
+        return None
+    names = [launch.name for launch in design.estimate.launches]
+    if len(names) == 1:
+        return 0
+    remembered = st.session_state.get("launch-name")
+    shown = remembered if remembered in names else names[position]
+    with st.container(horizontal=True, vertical_alignment="center"):
+        widgets.note(f"{len(names)} [[launches]], in order:", width="content")
+        st.segmented_control(
+            "Launch",
+            names,
+            required=True,
+            wrap=True,
+            format_func=words.markdown,
+            label_visibility="collapsed",
+            size="small",
+            **widgets.bound("launch", shown, _remember, "default"),
+        )
+    return names.index(shown)
+
+
+def _remember(name: str) -> None:
+    st.session_state["launch-name"] = name
+
+
+def further_views(design: Design, launch: int) -> dict[str, Callable[[Design, int], None]]:
+    """By their titles, the views of what only some launches have."""
+    candidates = [
+        ("Fragments", fragments.has_fragments, fragments.fragments),
+        ("Pipeline", pipeline.has_pipeline, pipeline.pipeline),
+    ]
+    return {title: view for title, applies, view in candidates if applies(design, launch)}
+
+
+def resources(design: Design, position: int) -> None:
+    estimate, floor = design.estimate, design.floor_us
+    share, detail = floor / estimate.time_us, f"[[estimated]]; [[floor|roofline]] {words.duration(floor)}"
+    label = "Time" if len(estimate.launches) == 1 else "Time of all launches"
+    gauges.launch_resources(
+        design, position, gauges.Gauge(label, words.duration(estimate.time_us), share, detail)
+    )

@@ -1,0 +1,200 @@
+"""The tile map: who computes each element, from the grid down to one thread, and from which inputs."""
+
+import math
+from functools import lru_cache, partial
+
+import streamlit as st
+
+from app.ui import widgets, words
+from app.ui.cells import Panel, Tone, cells
+from app.work import Design
+from nautilus.analysis import pictures
+from nautilus.analysis.pictures import Mapping, Mark, Picture, Reading, Statement, Zoom
+
+Subject = str | int  # the name of a result, or the position of a statement
+
+_PALE = 0.24
+
+
+def overview(design: Design, launch: int) -> None:
+    _draw(design, _mapping(design, launch, design.lowered.tiles[launch].output.name), height=150)
+
+
+def explorer(design: Design, launch: int) -> None:
+    kernel, statements = design.lowered.tiles[launch], _statements(design, launch)
+    results = dict.fromkeys(output.name for output in (kernel.output, *kernel.outputs))
+    by_threads = [number for number, statement in enumerate(statements) if not statement.by_engine]
+
+    def describe(subject: Subject) -> str:
+        if isinstance(subject, str):
+            return f"The result, {subject}"
+        return f"{subject + 1}. {statements[subject].assign.purpose}"
+
+    with st.container(horizontal=True, gap="xsmall", vertical_alignment="bottom"):
+        subjects: list[Subject] = [*results, *by_threads]
+        explanation = "A result over the whole grid, or how one statement's tile is shared out in a block."
+        subject = st.selectbox("Show", subjects, format_func=describe, help=explanation, width=340)
+        mapping = _mapping(design, launch, subject)
+        view = zoom_of(design, mapping)
+        _element_inputs(mapping, view)
+        widgets.note("Or click any element below.", width="content")
+    widgets.message(*_sentences(design, mapping, view))
+    _draw(design, mapping, height=235)
+    if isinstance(subject, str):
+        _inputs(design, mapping, view)
+    else:
+        _digits(design, statements[subject])
+
+
+def chosen_owner(design: Design, launch: int) -> pictures.Owner:
+    """Of the result's element that the visitor chose last."""
+    return zoom_of(design, _mapping(design, launch, design.lowered.tiles[launch].output.name)).owner
+
+
+def zoom_of(design: Design, mapping: Mapping) -> Zoom:
+    shape, element = mapping.plane.shape, st.session_state.get(_key(mapping), ())
+    if len(element) != len(shape):
+        element = tuple(extent * 2 // 5 for extent in shape)  # a corner would show less
+    inside = tuple(max(min(at, extent - 1), 0) for at, extent in zip(element, shape, strict=True))
+    return _zoom(mapping, inside, design.target.warp_size)
+
+
+def _key(mapping: Mapping) -> str:
+    return f"element-{mapping.spans_grid}-{mapping.plane.name}"
+
+
+def _element_inputs(mapping: Mapping, view: Zoom) -> None:
+    def move(axis: int, value: int) -> None:
+        st.session_state[_key(mapping)] = (*view.element[:axis], value, *view.element[axis + 1 :])
+
+    for axis, (name, extent) in enumerate(zip(mapping.plane.axis_names, mapping.plane.shape, strict=True)):
+        bound = widgets.bound(f"coordinate-{axis}-{extent}", view.element[axis], partial(move, axis))
+        st.number_input(words.markdown(name), 0, extent - 1, width=90, **bound)
+
+
+def _sentences(design: Design, mapping: Mapping, view: Zoom) -> tuple[str, str]:
+    warp, lane = divmod(view.owner.thread, design.target.warp_size)
+    element = f"{mapping.plane.name}[{', '.join(map(str, view.element)) or '()'}]"
+    thread = f"thread {view.owner.thread} (warp {warp}, lane {lane})"
+    position = f"threadIdx is {view.owner.thread_index(mapping.kernel)}"
+    if not mapping.spans_grid:
+        point = ", ".join(
+            f"{name} = {at}" for name, at in zip(mapping.plane.axis_names, view.element, strict=True)
+        )
+        return (
+            f"In each block, {thread} takes {point or 'the one value'}.",
+            f"Its {position}. Others may hold copies.",
+        )
+    details = f"blockIdx is {view.owner.block}, and {position}."
+    details += " It goes through shared memory, and the copy engine stores it." * mapping.by_engine
+    details += " The block is persistent: this is one of its tiles." * bool(mapping.turns)
+    return f"{element} is written by {thread} of block {_block_number(mapping, view)}.", details
+
+
+def _block_number(mapping: Mapping, view: Zoom) -> int:
+    (x, y, z), grid = view.owner.block, mapping.kernel.grid
+    return x + grid[0] * (y + grid[1] * z)
+
+
+def _draw(design: Design, mapping: Mapping, height: int) -> None:
+    kernel, view, warp_size = mapping.kernel, zoom_of(design, mapping), design.target.warp_size
+    block, (warp, lane) = _block_number(mapping, view), divmod(view.owner.thread, warp_size)
+    warps, lanes = _holders(view.block, "warp"), _holders(view.warp, "lane")
+
+    def panel(
+        level: str, title: str, picture: Picture, noun: str, within: str, tones: dict[int, Tone]
+    ) -> Panel:
+        rows, columns = picture.cells.shape
+        size = f"{rows} × {columns}" if min(rows, columns) > 1 else words.counted(rows * columns, "element")
+        caption = f"{size}{'' if view.whole else ' of its share,'} {within}"
+        return Panel(title, caption, picture, (level, _PALE), tones, noun, view.element, level)
+
+    panels = [
+        panel(
+            "block",
+            f"Block {block}" if view.grid else "A block",
+            view.block,
+            "warp",
+            f"in {warps}",
+            {warp: ("warp", 1)},
+        ),
+        panel("warp", f"Warp {warp}", view.warp, "lane", f"in {lanes}", {lane: ("thread", 1)}),
+        panel("thread", f"Thread {view.owner.thread}", view.thread, "turn", "in turn", {}),
+    ]
+    if view.grid:
+        blocks = math.prod(kernel.grid)
+        caption = f"{mapping.plane.name} in {words.counted(blocks, 'block')}"
+        title = "Grid, sampled" if view.sampled else "Grid"
+        panels.insert(
+            0, Panel(title, caption, view.grid, ("grid", _PALE), {block: ("block", 1)}, "block", level="grid")
+        )
+    cells(
+        [[panel] for panel in panels],
+        key="tile-map",
+        height=height,
+        least_width=130,
+        on_pick=lambda element: st.session_state.update({_key(mapping): element}),
+    )
+
+
+def _holders(picture: Picture, noun: str) -> str:
+    return words.counted(len(set(picture.cells.ravel().tolist()) - {pictures.NOBODY}), noun)
+
+
+def _inputs(design: Design, mapping: Mapping, view: Zoom) -> None:
+    def panel(reading: Reading) -> Panel:
+        plane = reading.picture.plane
+        amount = "" if reading.count is None else words.counted(reading.count, "element")
+        if reading.from_data:
+            amount = "the data says which"
+        caption = (amount or "too many to count") if reading.region else "not read for this element"
+        tones: dict[int, Tone] = {Mark.BLOCK: ("block", 0.45), Mark.CHOSEN: ("thread", 1.0)}
+        return Panel(
+            reading.region or plane.name, caption, reading.picture, ("grid", 0.16), tones, level="grid"
+        )
+
+    readings = _readings(design, mapping, view.element)
+    widgets.section(
+        "What it is computed from",
+        "Green is needed for this element, and orange for the others of its [[block]].",
+    )
+    if readings:
+        cells([[panel(reading)] for reading in readings], key="inputs", height=170, least_width=230)
+    else:
+        widgets.note("No input: its formula uses only indices and constants.")
+
+
+def _digits(design: Design, statement: Statement) -> None:
+    layout = statement.assign.layout
+    widgets.section(
+        "Its [[layout]]", "Each axis is cut into digits, and each digit given to a part of the hardware."
+    )
+    for axis in layout.places:
+        digits = layout.digits(axis, statement.kernel.block, design.target.warp_size)
+        parts = (f"{digit.extent} [[{digit.unit}s]], {digit.stride} apart" for digit in digits)
+        widgets.note(f"{axis.name} ({axis.extent}): {'  ×  '.join(parts) or 'one value'}")
+
+
+@lru_cache(maxsize=64)
+def _statements(design: Design, launch: int) -> list[Statement]:
+    return pictures.statements(design.lowered.tiles[launch])
+
+
+@lru_cache(maxsize=64)
+def _mapping(design: Design, launch: int, subject: Subject) -> Mapping:
+    if isinstance(subject, int):
+        return pictures.layout_mapping(_statements(design, launch)[subject])
+    kernel = design.lowered.tiles[launch]
+    output = next(output for output in kernel.outputs if output.name == subject)
+    return pictures.output_mapping(kernel, output, pictures.axis_names(design.schedule.names)[subject])
+
+
+_zoom = lru_cache(maxsize=32)(pictures.zoom)
+
+
+@lru_cache(maxsize=32)
+def _readings(design: Design, mapping: Mapping, element: tuple[int, ...]) -> list[Reading]:
+    view, schedule = _zoom(mapping, element, design.target.warp_size), design.schedule
+    return pictures.inputs_read(
+        schedule.tensor(mapping.plane.name), element, view.block_elements, schedule.names
+    )

@@ -1,0 +1,63 @@
+"""Which lines belong together: of the formula, the schedule's steps, the loop nest and the CUDA.
+
+Choosing a line marks what was made from it, and what it was made from.
+"""
+
+import re
+
+from app.ui.listing import Link
+from app.work import Design, root_of
+from nautilus.ir.origin import Origin
+from nautilus.schedule.nest import NestLine
+from nautilus.schedule.trace import read_steps
+
+
+def of_formula(design: Design) -> list[Link]:
+    lines = range(1, design.work.text.count("\n") + 2)
+    defining = {tensor.line for tensor in design.program.tensors if tensor.body}
+    return [Link((f"is line {n}",), (f"from line {n}",)) if n in defining else Link() for n in lines]
+
+
+def of_steps(text: str) -> list[Link]:
+    links = [Link()] * (text.count("\n") + 1)
+    for step, (line, _) in enumerate(read_steps(text)):
+        if line <= len(links):
+            links[line - 1] = Link((f"is step {step}",), (f"from step {step}",))
+    return links
+
+
+def of_nest(design: Design) -> list[Link]:
+    def link(line: NestLine) -> Link:
+        origin = line.origin
+        own = _loops(origin) or (f"is stage {origin.stage}",)
+        made = _loops(origin) or (f"from stage {origin.stage}",)
+        return Link((*own, *_sources("from", origin)), (*made, *_sources("is", origin)))
+
+    return [link(line) for line in design.nest]
+
+
+def of_cuda(design: Design) -> list[Link]:
+    """A loop that is bound to blocks or threads is no loop in CUDA. Its lines are those with its index."""
+    launch_of = {stage.name: root_of(stage) for stage in design.schedule.stages}
+    bound = [line.origin for line in design.nest if line.unit]
+    links = []
+    for text, origin in zip(design.source.text.split("\n"), design.source.origins, strict=False):
+        if not origin.stage or not text.strip():
+            links.append(Link())
+            continue
+        names = set(re.findall(r"\w+", text.partition("//")[0]))
+        here = launch_of.get(origin.stage)
+        origins = [origin, *(x for x in bound if names.issuperset(x.loops) and launch_of[x.stage] is here)]
+        loops = [tag for each in origins for tag in _loops(each)]
+        tags = (f"from stage {origin.stage}", *loops, *(tag for x in origins for tag in _sources("from", x)))
+        picks = (f"is stage {origin.stage}", *loops, *(tag for x in origins for tag in _sources("is", x)))
+        links.append(Link(tags, picks))
+    return links
+
+
+def _loops(origin: Origin) -> tuple[str, ...]:
+    return tuple(f"loop {origin.stage}.{loop}" for loop in origin.loops)
+
+
+def _sources(relation: str, origin: Origin) -> tuple[str, ...]:
+    return (f"{relation} line {origin.line}", *(f"{relation} step {step}" for step in origin.steps))

@@ -1,0 +1,56 @@
+"""Every level of the lowering, from Tile IR to the machine's code."""
+
+from functools import lru_cache
+
+import streamlit as st
+
+from app.source import listings
+from app.ui import gauges, glossary, listing, widgets
+from app.work import Design
+from nautilus.emulate import KernelFault
+from nautilus.errors import CompileError
+
+_MEANINGS = {
+    "Tile IR": "One [[block]]'s program: [[tiles]] and their [[layouts]], with no [[barriers]] yet.",
+    "Thread IR": "One [[thread]]'s program. Each later pass only rewrites it.",
+    "CUDA": "Click a line to mark where it came from.",
+    "PTX": glossary.TERMS["PTX"],
+    "SASS": glossary.TERMS["SASS"],
+}
+
+
+def code(design: Design, height: int, fault: KernelFault | None) -> None:
+    passes = {name: text for name, text in design.lowered.snapshots.items() if name != "Loop nest"}
+    levels = [*passes, "CUDA", "PTX", "SASS"]
+    st.session_state.setdefault("level", "CUDA")
+    level = (
+        st.segmented_control(
+            "Level", levels, key="level", required=True, wrap=True, label_visibility="collapsed", size="small"
+        )
+        or "CUDA"
+    )
+    widgets.note(_MEANINGS.get(level, "Thread IR after this pass."))
+    if level == "CUDA":
+        listings.cuda(design, height, fault)
+    elif level in passes:
+        listing.listing(passes[level](), "python", key=f"level-{level}", label=level, height=height)
+    elif not design.compilation().done():
+        gauges.await_compiler(design)
+        widgets.empty_state("Compiling…", "This takes about a second.")
+    else:
+        try:
+            listing.listing(
+                _machine_code(design, level), "asm", key=f"level-{level}", label=level, height=height
+            )
+        except CompileError as error:
+            widgets.empty_state(error.cause, error.remedy)
+
+
+@lru_cache(maxsize=8)
+def _machine_code(design: Design, level: str) -> str:
+    compiled = design.compilation().result()
+    if (text := compiled.ptx if level == "PTX" else compiled.sass()) is None:
+        raise CompileError(
+            "SASS needs nvdisasm, which is not on the PATH.", "It comes with the CUDA toolkit."
+        )
+    return text

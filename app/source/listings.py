@@ -1,0 +1,60 @@
+"""The listings that are linked line by line: the formula, the steps, the loop nest and the CUDA."""
+
+from collections.abc import Collection
+
+from app.source import crosslinks
+from app.ui import listing, widgets
+from app.work import Design
+from nautilus.emulate import KernelFault
+from nautilus.ir.origin import Origin
+
+
+def sources(design: Design) -> None:
+    widgets.section("Formula", "Click any line to mark its CUDA.")
+    listing.listing(
+        design.work.text,
+        "python",
+        key="formula-view",
+        label="Formula",
+        height=135,
+        links=crosslinks.of_formula(design),
+    )
+    widgets.section("Steps")
+    steps = design.steps or "# no steps: the plain loop nest"
+    listing.listing(
+        steps, "python", key="steps-view", label="Steps", height=215, links=crosslinks.of_steps(steps)
+    )
+    widgets.section("Loop nest")
+    loop_nest(design, height=255)
+
+
+def loop_nest(design: Design, height: int) -> None:
+    text = "\n".join(line.indented for line in design.nest) or "# no loops: every output is empty"
+    listing.listing(
+        text, "python", key="nest", label="Loop nest", height=height, links=crosslinks.of_nest(design)
+    )
+
+
+def cuda(design: Design, height: int, fault: KernelFault | None = None, launch: int = 0) -> None:
+    """It opens at that launch's function, past the helpers."""
+    text = design.source.text
+    starts = [number for number, line in enumerate(text.split("\n")) if "__global__" in line]
+    listing.listing(
+        text,
+        key="cuda",
+        label="CUDA",
+        height=height,
+        links=crosslinks.of_cuda(design),
+        faults=cuda_lines(design, {fault.origin, fault.other}) if fault else (),
+        first_line=starts[launch] if starts else 0,
+    )
+
+
+def cuda_lines(design: Design, origins: Collection[Origin | None]) -> list[int]:
+    """The numbers of the lines with those origins, without constants, which may stand far ahead."""
+    lines = zip(design.source.text.split("\n"), design.source.origins, strict=False)
+    return [
+        number
+        for number, (text, origin) in enumerate(lines, 1)
+        if origin.stage and origin in origins and text.strip() and not text.startswith("  const int")
+    ]

@@ -1,0 +1,102 @@
+"""What a launch takes from the GPU, against the GPU's limits."""
+
+import html
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import streamlit as st
+
+from app.ui import widgets, words
+from app.work import Design
+from nautilus.target import Target
+
+_POLL_SECONDS = 0.4
+
+
+@dataclass(frozen=True)
+class Gauge:
+    label: str  # may name [[terms]]
+    value: str
+    share: float  # of the limit
+    detail: str
+    level: str = "accent"  # a key of theme.LEVELS, or "accent", "muted" or "fault"
+
+
+def gauges(items: Iterable[Gauge]) -> None:
+    cells = (
+        f'<div class="nt-{gauge.level}"><dt>{widgets.explained(gauge.label)}</dt>'
+        f"<dd>{html.escape(gauge.value)}</dd>"
+        f'<div class="nt-bar"><i style="width: {min(gauge.share, 1):.1%}"></i></div>'
+        f"<small>{widgets.explained(gauge.detail)}</small></div>"
+        for gauge in items
+    )
+    st.html(f'<dl class="nt-facts">{"".join(cells)}</dl>')
+
+
+def resource_gauges(
+    target: Target,
+    threads: int,
+    registers: int,
+    shared_bytes: int,
+    spilled_bytes: int = 0,
+    compiled: bool = True,
+) -> list[Gauge]:
+    """`compiled` says that the registers are the CUDA compiler's figure, and no estimate."""
+    occupancy = target.occupancy(threads, registers, shared_bytes)
+    most_threads, most_registers = target.max_threads_per_block, target.max_registers_per_thread
+    origin = "compiled" if compiled else "estimated"
+    spills = f", {words.size(spilled_bytes)} [[spilled|spill]]" if spilled_bytes else ""
+    resident = (
+        f"{words.counted(occupancy.blocks_per_sm, 'block')} an [[SM|multiprocessor]], by {occupancy.limiter}"
+    )
+    most_shared = target.max_shared_per_block
+    return [
+        Gauge(
+            "[[Threads]] a block", f"{threads:,}", threads / most_threads, f"of {most_threads:,}", "thread"
+        ),
+        Gauge(
+            "[[Registers]] a thread",
+            f"{registers}",
+            registers / most_registers,
+            f"of {most_registers}, {origin}{spills}",
+            "fault" if spilled_bytes else "thread",
+        ),
+        Gauge(
+            "[[Shared memory]]",
+            words.size(shared_bytes),
+            shared_bytes / most_shared,
+            f"of {words.size(most_shared)} a block",
+            "block",
+        ),
+        Gauge("[[Occupancy]]", f"{occupancy.fraction:.0%}", occupancy.fraction, resident, "warp"),
+    ]
+
+
+def launch_resources(design: Design, position: int = 0, *more: Gauge) -> None:
+    """One launch's gauges. Registers are estimated until the compiler's figures arrive."""
+    await_compiler(design)
+    launch, resources = design.lowered.module.launches[position], design.resources
+    registers = resources[position].registers if resources else design.estimate.launches[position].registers
+    spilled = resources[position].spilled_bytes if resources else 0
+    gauges(
+        [
+            *more,
+            *resource_gauges(
+                design.target, launch.threads, registers, launch.shared_bytes, spilled, bool(resources)
+            ),
+        ]
+    )
+
+
+def await_compiler(design: Design) -> None:
+    """Starts the CUDA compiler, and runs the page again when it has finished."""
+    compilation = design.compilation()
+
+    @st.fragment(run_every=_POLL_SECONDS)
+    def poll() -> None:
+        if compilation.done():
+            st.rerun()
+
+    with st.container():  # always there, so that nothing after it moves
+        if not compilation.done():
+            poll()

@@ -1,0 +1,90 @@
+"""Code with numbered lines, to read or to edit.
+
+Listings on one page are linked in the browser. A line has `tags`, and choosing a line marks every line, in
+any listing, that carries one of the tags which the chosen line `picks`.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import streamlit as st
+
+from app.ui import theme
+
+Language = Literal["python", "cpp", "asm", "text"]
+
+_MAX_LINES = 6000
+
+
+@dataclass(frozen=True)
+class Link:
+    tags: tuple[str, ...] = ()
+    picks: tuple[str, ...] = ()
+
+
+def listing(
+    text: str,
+    language: Language = "cpp",
+    *,
+    key: str,
+    label: str = "Code",
+    height: int = 420,
+    marked: Collection[int] = (),
+    faults: Collection[int] = (),
+    links: Sequence[Link] = (),
+    first_line: int = 1,
+) -> None:
+    """Lines are counted from 1. It scrolls to the first fault or mark, else to `first_line`.
+
+    `height` is the most that it takes, in pixels. `links` has one entry a line.
+    """
+    lines = text.removesuffix("\n").split("\n")
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES:] = [f"… and {len(lines) - _MAX_LINES:,} more lines"]
+    data = _data("\n".join(lines), language, label, height, faults, links)
+    _mount(key=key, data=data | {"marked": sorted(marked), "firstLine": first_line})
+
+
+def editor(
+    text: str,
+    on_edit: Callable[[str], None],
+    *,
+    key: str,
+    label: str,
+    height: int = 300,
+    faults: Collection[int] = (),
+    links: Sequence[Link] = (),
+    placeholder: str = "",
+    marked: Collection[int] = (),
+) -> None:
+    """Calls `on_edit` whenever typing pauses. Where `text` is not what was typed last, it replaces that."""
+    typed_key = f"{key}-typed"
+
+    def receive() -> None:
+        edit = st.session_state[key]["edit"]
+        st.session_state[typed_key] = edit
+        on_edit(edit["text"])
+
+    # The browser ignores an answer to an older edit than its latest, so that typing is never overwritten.
+    answers = st.session_state.get(typed_key, {}).get("id")
+    data = _data(text, "python", label, height, faults, links)
+    data |= {"editable": True, "answers": answers, "placeholder": placeholder, "marked": sorted(marked)}
+    _mount(key=key, data=data, on_edit_change=receive)
+
+
+def _data(
+    text: str, language: Language, label: str, height: int, faults: Collection[int], links: Sequence[Link]
+) -> dict[str, Any]:
+    return {
+        "text": text,
+        "language": language,
+        "label": label,
+        "height": height,
+        "faults": sorted(faults),
+        "links": [[link.tags, link.picks] for link in links[:_MAX_LINES]],
+    }
+
+
+def _mount(**arguments: Any) -> None:
+    theme.component("listing")(**arguments)
