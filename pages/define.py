@@ -21,14 +21,13 @@ with right:
     mathematics = st.container()
     widgets.section("Work", "What any [[schedule]] must do.")
     meaning.workload(design)
-    widgets.section(
-        "[[Stages]]", "Those in one frame are [[fused]] into one [[launch]]. Blue is [[global memory]]."
-    )
+    widgets.section("[[Stages]]", "Those in one frame are [[fused]]. Blue is [[global memory]].")
     meaning.stage_graph(design)
     derivation.notes(design)
     with st.container(horizontal=True):
         widgets.page_link("schedule", "Schedule it")
         widgets.page_link("tune", "Tune it")
+        widgets.page_link("learn", "New to GPUs? Take the lessons")
 with mathematics:  # last, since SymPy takes a second to load
     widgets.section("Formula")
     meaning.typeset(design)

@@ -32,7 +32,7 @@ with right:
     with st.grid(2, min_column_width=400):
         with st.container():
             widgets.section("Loop nest", "Click a line or a step to mark its CUDA.")
-            listings.loop_nest(design, height=385)
+            listings.loop_nest(design, height=385, launch=launch or 0)
         with st.container():
             widgets.section("CUDA")
             listings.cuda(design, height=385, launch=launch or 0)

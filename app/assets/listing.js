@@ -5,7 +5,7 @@ const PAUSE_MS = 350;
 const LEVEL_WORDS = [
   ["thread", /\bthreadIdx(?:\.[xyz])?|\b\w+_(?:local|acc)\w*|\b(?:local|registers)\b/],
   ["warp", /\b__shfl\w+|\b__syncwarp|\b(?:warp|lane)s?\b/],
-  ["block", /\bblockIdx(?:\.[xyz])?|\b\w+_shared\w*|\b__shared__|\b__syncthreads|\bshared(?: memory)?\b/],
+  ["block", /\bblockIdx(?:\.[xyz])?|\b\w+_shared\w*|\b__shared__|\b__syncthreads|\bshared(?! out)(?: memory)?\b/],
 ];
 const NUMBER = ["number", /\b\d[\w.]*/];
 const LANGUAGES = {
@@ -117,7 +117,7 @@ class Listing {
     const typing = this.input?.matches(":focus");
     const wanted = data.faults[0] ?? data.marked?.[0];
     if (wanted && !typing) this.reveal(wanted - 1);
-    else if (moved && data.firstLine > 1) this.root.scrollTop = this.lines.children[data.firstLine - 1].offsetTop;
+    else if (moved && data.firstLine > (first ? 1 : 0)) this.root.scrollTop = this.lines.children[data.firstLine - 1].offsetTop;
   }
 
   draw(text) {

@@ -101,6 +101,7 @@ def target_and_options() -> None:
         st.selectbox(
             "GPU",
             format_func=lambda name: by_name(name).title,
+            help="It need not be in this machine. AMD's get HIP, which has not been run on AMD hardware.",
             width=215,
             **widgets.bound_choice("target", targets, work.target, lambda name: state.change(target=name)),
         )

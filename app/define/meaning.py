@@ -97,6 +97,11 @@ def stage_graph(design: Design) -> None:
     lines += [f"{numbers[source]} -> {numbers[tensor]}" for tensor in numbers for source in tensor.operands]
     with st.container(key="nt-stages"):
         st.graphviz_chart(_GRAPH.format(grey=theme.MUTED, body="\n".join(lines)))
+    for stored, listed in launches.items():
+        if len(listed) > 1:
+            parts = ", then ".join(design.lowered.module.launches[int(number) - 1].name for number in listed)
+            name = program.names.get(stored, stored.name)
+            widgets.note(f"This schedule takes {len(listed)} [[launches]] for {name}: {parts}.")
 
 
 def _holder(stage: Stage, program: Program) -> Stage:

@@ -20,7 +20,12 @@ from nautilus.target.matrix_units import MATRIX_UNITS
 
 _WIDTH = 150
 _NAMED_CHOICES = {"scope": sorted(SCOPES, reverse=True), "instruction": [*MATRIX_UNITS], "dtype": [*FLOATS]}
-_LABELS = {"ivar": "loop", "var": "loop", "thread_ivar": "to"}  # where TVM's names say little
+_LABELS = {
+    "parent": "loop",
+    "ivar": "loop",
+    "var": "loop",
+    "thread_ivar": "to",
+}  # where TVM's names say little
 
 
 def all_primitives() -> dict[str, tuple[type, Callable[..., Any]]]:

@@ -21,21 +21,25 @@ _MEANINGS = {
 
 def code(design: Design, height: int, fault: KernelFault | None) -> None:
     passes = {name: text for name, text in design.lowered.snapshots.items() if name != "Loop nest"}
-    levels = [*passes, "CUDA", "PTX", "SASS"]
     st.session_state.setdefault("level", "CUDA")
-    level = (
-        st.segmented_control(
-            "Level", levels, key="level", required=True, wrap=True, label_visibility="collapsed", size="small"
-        )
-        or "CUDA"
+    is_hip = design.target.platform == "hip"
+    level = st.segmented_control(
+        "Level",
+        [*passes, "CUDA"] if is_hip else [*passes, "CUDA", "PTX", "SASS"],
+        format_func=lambda name: "HIP" if is_hip and name == "CUDA" else name,
+        key="level",
+        required=True,
+        wrap=True,
+        label_visibility="collapsed",
+        size="small",
     )
+    level = level or "CUDA"
     widgets.note(_MEANINGS.get(level, "Thread IR after this pass."))
     if level == "CUDA":
         listings.cuda(design, height, fault)
     elif level in passes:
         listing.listing(passes[level](), "python", key=f"level-{level}", label=level, height=height)
-    elif not design.compilation().done():
-        gauges.await_compiler(design)
+    elif gauges.await_compiler(design):
         widgets.empty_state("Compiling…", "This takes about a second.")
     else:
         try:

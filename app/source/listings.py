@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from app.source import crosslinks
 from app.ui import listing, widgets
-from app.work import Design
+from app.work import Design, root_of
 from nautilus.emulate import KernelFault
 from nautilus.ir.origin import Origin
 
@@ -28,10 +28,21 @@ def sources(design: Design) -> None:
     loop_nest(design, height=255)
 
 
-def loop_nest(design: Design, height: int) -> None:
+def loop_nest(design: Design, height: int, launch: int = 0) -> None:
+    """It opens at that launch's loops."""
+    names = [each.name for each in design.lowered.module.launches]
+    roots = {stage.name: root_of(stage).name for stage in design.schedule.stages}
+    owners = [roots.get(line.origin.stage) for line in design.nest]
+    first = owners.index(names[launch]) + 1 if names and names[launch] in owners else 1
     text = "\n".join(line.indented for line in design.nest) or "# no loops: every output is empty"
     listing.listing(
-        text, "python", key="nest", label="Loop nest", height=height, links=crosslinks.of_nest(design)
+        text,
+        "python",
+        key="nest",
+        label="Loop nest",
+        height=height,
+        links=crosslinks.of_nest(design),
+        first_line=first,
     )
 
 

@@ -70,7 +70,11 @@ def start_form() -> None:
         )
         st.number_input("Seed", 0, 2**31 - 1, 0, key="seed", width=80, persist_state="session")
         st.button(
-            "Start tuning", type="primary", icon=":material/play_arrow:", on_click=state.reporting(_start)
+            "Start tuning",
+            type="primary",
+            icon=":material/play_arrow:",
+            on_click=state.reporting(_start),
+            disabled=state.design().target.platform != "cuda",
         )
         widgets.note(_how_trials_are_timed())
 

@@ -88,9 +88,10 @@ def launch_resources(design: Design, position: int = 0, *more: Gauge) -> None:
     )
 
 
-def await_compiler(design: Design) -> None:
-    """Starts the CUDA compiler, and runs the page again when it has finished."""
+def await_compiler(design: Design) -> bool:
+    """Starts the CUDA compiler. True if it is still at work, and then the page runs again when it is done."""
     compilation = design.compilation()
+    waiting = not compilation.done()
 
     @st.fragment(run_every=_POLL_SECONDS)
     def poll() -> None:
@@ -98,5 +99,6 @@ def await_compiler(design: Design) -> None:
             st.rerun()
 
     with st.container():  # always there, so that nothing after it moves
-        if not compilation.done():
+        if waiting:
             poll()
+    return waiting
