@@ -1,8 +1,12 @@
 """A visitor of the studio, as the browser tests drive one."""
 
 import os
+import time
 from pathlib import Path
 from urllib.parse import urlencode
+
+from streamlit.proto.BackMsg_pb2 import BackMsg
+from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
 from app import links
 
@@ -11,29 +15,79 @@ IDLE = """() => {
     const busy = document.querySelector('[data-testid="stSkeleton"], [data-stale="true"]');
     return app?.dataset.testScriptState === "notRunning" && document.querySelector("h1") && !busy;
 }"""
+TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => setTimeout(() => requestAnimationFrame(done))))"
+# While `held` is a list, the server's messages gather in it, as on a slow line.
+SLOW_LINE = """window.WebSocket = class extends WebSocket {
+    constructor(...settings) {
+        super(...settings);
+        this.addEventListener("message", (event) => {
+            if (!window.held || !event.isTrusted) return;
+            event.stopImmediatePropagation();
+            held.push(() => this.dispatchEvent(new MessageEvent("message", { data: event.data })));
+        });
+    }
+}"""
+PATIENCE_SECONDS = 60
 
 
 class Visitor:
     """`page` is Playwright's."""
 
-    def __init__(self, browser, url, size=(1440, 900), dark=False):
-        viewport = dict(zip(("width", "height"), size, strict=True))
-        context = browser.new_context(viewport=viewport, color_scheme="dark" if dark else "light")
-        context.set_default_timeout(45_000)
-        self.url, self.page, self.script_errors = url, context.new_page(), []
+    def __init__(self, browser, url):
+        context = browser.new_context(viewport={"width": 1440, "height": 900}, reduced_motion="reduce")
+        context.set_default_timeout(PATIENCE_SECONDS * 1000)
+        context.add_init_script(SLOW_LINE)
+        self.url, self.page, self.script_errors, self._unanswered = url, context.new_page(), [], False
         self.page.on("pageerror", lambda error: self.script_errors.append(str(error)))
+        self.page.on("websocket", self._overhear)
+
+    def _overhear(self, line):
+        def sent(frame):
+            message = BackMsg.FromString(frame)
+            self._unanswered |= message.HasField("rerun_script") and not message.rerun_script.is_auto_rerun
+
+        def received(frame):
+            message = ForwardMsg.FromString(frame)
+            if (
+                message.HasField("script_finished")
+                and message.script_finished != message.FINISHED_EARLY_FOR_RERUN
+            ):
+                self._unanswered = False
+
+        line.on("framesent", sent)
+        line.on("framereceived", received)
 
     def open(self, page="", work=None, **parameters):
+        """As a new visitor."""
         query = urlencode((links.to_parameters(work) if work else {}) | parameters)
         self.page.goto(f"{self.url}/{'' if page == 'define' else page}?{query}")
         return self.settle()
 
     def settle(self):
-        """Waits until the page has run, and asserts that it did so with no exception."""
-        self.page.wait_for_timeout(150)
+        """Waits until the server has answered and the page is drawn, and asserts that nothing was raised."""
+        self.page.evaluate(TWO_FRAMES)  # by when the last action's request is on its way
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self._unanswered:
+            assert time.monotonic() < deadline
+            self.page.wait_for_timeout(25)
         self.page.wait_for_function(IDLE)
         assert self.page.get_by_test_id("stException").count() == 0
         return self
+
+    def hold_answers(self):
+        self.page.evaluate("held = []")
+        return self
+
+    def answers_held(self):
+        return self.page.evaluate("held.length")
+
+    def deliver(self, count=None):
+        """The first of the answers that were held; or all, and then no more are."""
+        if count is None:
+            self.page.evaluate("held.forEach(send => send()); held = null")
+        else:
+            self.page.evaluate("count => held.splice(0, count).forEach(send => send())", count)
+        return self.settle()
 
     def go(self, title):
         """By the navigation bar, so that the visit goes on."""

@@ -1,4 +1,5 @@
-"""One server and one Chromium for the whole session. Each `visit` is a visitor of their own.
+"""One server and one tab of Chromium for all tests, since a new tab takes seconds to compile Streamlit's
+scripts. Each `visit` loads the page anew, and so is a visitor of their own.
 
 Set NAUTILUS_SCREENSHOTS to a folder to keep the pictures that the tests take.
 """
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +18,6 @@ import pytest
 from nautilus.tuning.children import child_environment
 from tests.app.browsing import Visitor
 
-ROOT = Path(__file__).resolve().parents[2]
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 QUIET += ["--disable-component-update", "--disable-sync"]
 
@@ -30,25 +31,35 @@ class Server:
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    home = tmp_path_factory.mktemp("studio")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-P", "-m", "nautilus", "app", "--port", str(port), "--no-browser"]
-    log = home / "server.log"
+    """It starts in a folder whose files have the names of modules that it needs."""
+    home, port = tmp_path_factory.mktemp("studio"), free_port()
     for name in ("app.py", "streamlit.py"):
         (home / name).write_text("raise SystemExit('a file of the user was imported')")
+    command = [sys.executable, "-P", "-m", "nautilus", "app", "--port", str(port), "--no-browser"]
+    with serving(command, port, home, child_environment() | {"NAUTILUS_HOME": str(home)}) as log:
+        yield Server(f"http://127.0.0.1:{port}", home, log)
+
+
+@contextmanager
+def serving(command, port, folder, environment):
+    """Gives the server's log."""
+    log = folder / "server.log"
     with log.open("w") as output:
-        environment = child_environment() | {"NAUTILUS_HOME": str(home)}
-        process = subprocess.Popen(command, cwd=home, env=environment, stdout=output, stderr=output)
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + 120
         while not is_listening(port):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
-        yield Server(f"http://127.0.0.1:{port}", home, log)
+        yield log
     finally:
         process.kill()
         process.wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def is_listening(port):
@@ -69,18 +80,23 @@ def browser():
         chromium.close()
 
 
+@pytest.fixture(scope="session")
+def tab(browser, server):
+    return Visitor(browser, server.url)
+
+
 @pytest.fixture
-def visit(browser, server):
+def visit(tab, server):
     """`visit("see", work, size=(1024, 768), dark=True, run="7")` opens a page as a new visitor."""
-    visitors = []
     logged = len(server.log.read_text())
+    tab.script_errors.clear()
 
     def open_page(page="", work=None, size=(1440, 900), dark=False, **parameters):
-        visitors.append(Visitor(browser, server.url, size, dark))
-        return visitors[-1].open(page, work, **parameters)
+        tab.page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
+        tab.page.emulate_media(color_scheme="dark" if dark else "light")
+        return tab.open(page, work, **parameters)
 
     yield open_page
-    for visitor in visitors:
-        visitor.page.context.close()
-    assert [error for visitor in visitors for error in visitor.script_errors] == []
+    tab.page.goto("about:blank")
+    assert tab.script_errors == []
     assert "Traceback" not in server.log.read_text()[logged:], server.log.read_text()[logged:]

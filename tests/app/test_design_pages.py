@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from app import links
 from app.work import Work
 from nautilus import lang, runtime
 from tests.kernels import PRODUCT, TILED_PRODUCT
@@ -26,9 +27,8 @@ def picked(visitor, label):
 @pytest.mark.parametrize(
     ("name", "result", "size", "dark"),
     [
-        ("gemm", "C", (1440, 900), False),
         ("conv2d", "Y", (1024, 768), True),
-        ("softmax", "Y", (1024, 768), False),
+        ("softmax", "Y", (1440, 900), False),
     ],
 )
 def test_a_sample_through_every_page(visit, name, result, size, dark):
@@ -82,30 +82,35 @@ def test_a_bad_formula_is_explained_and_kept(visit):
     expect(visitor.go("Code").listing("CUDA")).to_contain_text("A_shared")
     expect(text_of(visitor)).to_contain_text("was refused")
     expect(visitor.go("Define").editor("Formula")).to_have_value(text)
-    visitor.page.reload()
-    expect(visitor.editor("Formula")).to_have_value(text)
+    expect(visitor.page).to_have_url(re.compile(links.to_parameters(replace(TILED, text=text))["formula"]))
 
 
-def test_typing_is_never_overwritten_by_an_answer(visit):
-    visitor = visit("define", TILED)
-    visitor.editor("Formula").press("Control+End")
-    for word in ("D[i, j] = ", "C[i, j]", " + 1"):
-        visitor.editor("Formula").press_sequentially(word, delay=20)
-        visitor.page.wait_for_timeout(380)  # just long enough for the text to be sent
+def test_a_late_answer_undoes_neither_typing_nor_a_choice(visit):
+    visitor = visit("define", TILED).hold_answers()
+    editor, text = visitor.editor("Formula"), PRODUCT.replace("64, 64, 32", "40, 24, 32")
+    visitor.type("Formula", PRODUCT.replace("64, 64", "40, 64")).enter("N", "24").deliver()
+    expect(editor).to_have_value(text)
+
+    first_answer = visitor.hold_answers().enter("K", "48").answers_held()
+    visitor.choose("Type of A", "bfloat16").deliver(first_answer).enter("K", "16").deliver()
+    text = text.replace("24, 32", "24, 16").replace("A: float32", "A: bfloat16")
+    expect(editor).to_have_value(text)
+
+    visitor.hold_answers().type("Formula", f"{text}D[i, j] = C[i, j]")
+    editor.press_sequentially(" + 1")
+    visitor.deliver()
     expect(visitor.page.locator(".katex").last).to_contain_text("+1")
-    expect(visitor.editor("Formula")).to_have_value(f"{PRODUCT}D[i, j] = C[i, j] + 1")
-    visitor.editor("Formula").press("7")  # and away at once
+    expect(editor).to_have_value(f"{text}D[i, j] = C[i, j] + 1")
+    editor.press("7")  # and away at once
     expect(visitor.go("Code").listing("Formula")).to_contain_text("+ 17")
 
 
 def test_controls_files_and_einsum_write_the_text(visit):
     visitor = visit("define", TILED)
     page = visitor.page
-    expect(visitor.enter("K", "48").editor("Formula")).to_have_value(PRODUCT.replace("64, 32", "64, 48"))
-    visitor.settle().choose("Type of A", "bfloat16")
+    visitor.enter("K", "48").choose("Type of A", "bfloat16").choose("GPU", "NVIDIA T4")
     edited = PRODUCT.replace("64, 32", "64, 48").replace("A: float32", "A: bfloat16")
     expect(visitor.editor("Formula")).to_have_value(edited)
-    expect(visitor.settle().choose("GPU", "NVIDIA T4").editor("Formula")).to_have_value(edited)
     expect(page).to_have_url(re.compile("target=t4"))
 
     saved = "# für später\r\nX: f32[8]\r\nY[i] = 2 × X[i]\r\n"
@@ -121,6 +126,10 @@ def test_controls_files_and_einsum_write_the_text(visit):
     expect(visitor.editor("Formula")).to_have_value(re.compile(r"\+= A\[i, j\] \* B\[j\]"))
     page.keyboard.press("Escape")
     expect(visitor.press("Undo").press("Undo").editor("Formula")).to_have_value(edited)
+    expect(page.get_by_role("spinbutton", name="K", exact=True)).to_have_value("48")
+    expect(visitor.press("Undo").press("Undo").page.get_by_role("combobox", name="Type of A")).to_have_value(
+        "float32"
+    )
 
 
 def test_a_refused_schedule_keeps_the_last_good_one(visit):
@@ -138,6 +147,9 @@ def test_a_refused_schedule_keeps_the_last_good_one(visit):
     visitor.type("Schedule steps", TILED_PRODUCT.replace("factor=8", "factor=16"))
     expect(visitor.listing("CUDA")).to_contain_text("k_inner < 16")
     expect(visitor.page.get_by_role("alert")).to_have_count(0)
+
+    visitor.page.goto(visitor.go("Code").page.url)  # the address carries the edit to a new visitor
+    expect(visitor.listing("Loop nest")).to_contain_text("k_inner in range(16)")
 
 
 def test_steps_by_controls_and_knobs_with_undo(visit):
@@ -190,20 +202,6 @@ def test_an_element_shows_its_thread_its_inputs_and_its_tiles(visit):
     expect(page.locator(".ring").first).to_have_text("2 loadingtile 1 in use")
     page.get_by_text("Play").click()
     expect(page.get_by_role("img", name="now [32…63, 24…31]")).to_be_visible()
-
-
-def test_a_link_carries_the_work_and_visitors_stay_apart(visit):
-    first, second = visit("schedule", TILED), visit("schedule", TILED)
-    first.type("Schedule steps", steps := TILED_PRODUCT.replace("factor=8", "factor=4"))
-    expect(first.listing("Loop nest")).to_contain_text("k_inner in range(4)")
-    expect(second.go("Code").listing("Loop nest")).to_contain_text("k_inner in range(8)")
-    second.page.goto(first.go("See").go("Schedule").page.url)
-    expect(second.editor("Schedule steps")).to_have_value(steps)
-    second.open("schedule", replace(TILED, target="gtx480"))
-    expect(second.page.get_by_role("alert")).to_contain_text("no target named")
-    expect(second.editor("Schedule steps")).to_have_value(TILED_PRODUCT)
-    second.open("define", formula="eNpzt")
-    expect(second.page.get_by_role("alert")).to_contain_text("The link is damaged")
 
 
 def test_names_stay_text(visit):

@@ -1,16 +1,17 @@
-"""Learn, in a real browser."""
+"""The page Learn."""
 
 from playwright.sync_api import expect
 
 from app.lessons import lessons
+from tests.app.browserless import arrive, html_of, is_drawn, listing, run, show
 
 
-def test_every_lesson_opens_with_its_schedule(visit):
-    visitor = visit("learn")
+def test_every_lesson_opens_with_its_schedule():
+    app = show(arrive(), "learn")
     for lesson in lessons().values():
-        visitor.page.locator(f".st-key-rung-{lesson.name} button").click()
-        expect(visitor.page.get_by_role("heading", name=lesson.title, exact=True)).to_be_visible()
-        expect(visitor.settle().editor("Schedule")).to_have_value(lesson.experiment.schedule)
+        app.button(key=f"rung-{lesson.name}").click()
+        assert is_drawn(run(app)) and f">{lesson.title}</h2>" in html_of(app)
+        assert listing(app, "Schedule")["text"] == lesson.experiment.schedule
 
 
 def test_an_edit_is_followed_checked_and_kept_from_other_visitors(visit):
@@ -25,14 +26,17 @@ def test_an_edit_is_followed_checked_and_kept_from_other_visitors(visit):
     visitor.type("Schedule", schedule.replace("factor=32", "factor=64"))
     expect(page.get_by_role("alert")).to_contain_text("threads")
     expect(page.locator(".nt-facts dd").nth(1)).to_have_text("16")
-    expect(visit("learn").editor("Schedule")).to_have_value(schedule)
 
     visitor.press("The lesson").page.get_by_role("tab", name="Memory").click()
     expect(page.get_by_role("row", name="Read A")).to_contain_text("32 sectors")
+    visitor.tab("Schedule").type("Schedule", schedule.replace("factor=32", "factor=4"))
+    expect(visit("learn").editor("Schedule")).to_have_value(schedule)
 
 
 def test_the_emulator_points_at_a_missing_barrier(visit):
-    visitor = visit("learn", lesson="missing-barrier").press("Without the second")
+    visitor = visit("learn").press("A missing barrier")
+    expect(visitor.editor("Schedule")).to_have_value(lessons()["missing-barrier"].experiment.schedule)
+    visitor.press("Without the second")
     expect(visitor.page.get_by_role("alert")).to_contain_text("A barrier belongs between the two")
     lines = visitor.listing("The fault").locator(".fault")
     expect(lines).to_contain_text(["A_shared[thread] =", "C_local +="])

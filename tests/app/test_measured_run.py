@@ -1,29 +1,22 @@
 """The app drives a whole run with no browser: measured where there is a GPU, and on estimates anywhere."""
 
 import time
-from pathlib import Path
 
 import pytest
 
 from nautilus import runtime, target, tuning
+from tests.app.browserless import arrive, html_of, press, show
 
-MAIN = Path(__file__).parents[2] / "app" / "main.py"
 
-
-def tuned_page(target_name, trials, settled):
+def tuned_page(target_name, size, trials, settled):
     """The text of the Tune page, once it holds `settled` and its run has ended."""
-    testing = pytest.importorskip("streamlit.testing.v1")
-    app = testing.AppTest.from_file(MAIN, default_timeout=120)
-    app.query_params.update(target=target_name, sizes="M:256,N:256,K:256")
-    app.run().switch_page("../pages/tune.py").run()
+    app = show(arrive(target=target_name, sizes=f"M:{size},N:{size},K:{size}"), "tune")
     app.number_input(key="trials").set_value(trials)
-    next(button for button in app.button if button.label == "Start tuning").click()
+    press(app, "Start tuning")
     deadline = time.monotonic() + 180
     while True:
-        app.run()
-        assert not app.exception
-        text = " ".join(element.proto.body for element in app.get("html"))
         (run,) = tuning.Store().runs()
+        text = "" if run.active else html_of(show(app, "tune"))
         if (
             (">finished<" in text and settled in text)
             or run.status == "failed"
@@ -32,16 +25,16 @@ def tuned_page(target_name, trials, settled):
             assert run.status == "finished" and run.trials == trials, run.summary
             assert len(app.get("bidi_component")) == 2
             return text
-        time.sleep(0.5)
+        time.sleep(0.1)
 
 
 @pytest.mark.gpu
 def test_the_app_drives_a_measured_run():
-    text = tuned_page(target.cuda().name, 12, settled="Against cuBLAS")
+    text = tuned_page(target.cuda().name, 256, 12, settled="Against cuBLAS")
     assert f"measured on {runtime.gpu_name()}" in text and "Against cuBLAS" in text
 
 
 def test_the_app_drives_an_estimated_run():
     absent = "t4" if target.cuda().name != "t4" else "a100"
-    text = tuned_page(absent, 2, settled="Best time")
+    text = tuned_page(absent, 32, 2, settled="Best time")
     assert f"estimated for {absent}" in text and "measured on" not in text and "cuBLAS" not in text

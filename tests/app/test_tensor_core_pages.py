@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from app.lessons import lessons
 from app.work import Work
-from tests.app.test_work import VIEWS, html_of, run_page
+from tests.app.browserless import VIEWS, arrive, html_of, is_drawn, show
 from tests.fusion.test_reduction_fusion import VARIANCE
 from tests.tensor_cores import CASES, SAMPLES, kernel_for
 
@@ -18,11 +18,10 @@ def work_for(case):
 
 @pytest.mark.parametrize("case", ["padded", "mma", "attention"])
 def test_every_view_draws(case):
-    work = work_for(case)
-    for page in ("schedule", "code"):
-        assert "<h1>" in html_of(run_page(page, work))
+    app = arrive(work_for(case))
+    assert is_drawn(show(app, "schedule")) and is_drawn(show(app, "code"))
     for view in *VIEWS, "Fragments", "Pipeline":
-        assert "<h1>" in html_of(run_page("see", work, **{"see-tab": view}))
+        assert is_drawn(show(app, "see", **{"see-tab": view}))
 
 
 def test_fragments_and_pipeline_are_offered_only_where_they_exist():
@@ -32,7 +31,7 @@ def test_fragments_and_pipeline_are_offered_only_where_they_exist():
         ("tensor-cores", ["Fragments", "Pipeline"]),
     ):
         experiment = lessons()[name].experiment
-        app = run_page("see", Work(experiment.notation, "h100", schedule=experiment.schedule))
+        app = show(arrive(Work(experiment.notation, "h100", schedule=experiment.schedule)), "see")
         assert [tab.label for tab in app.tabs] == [*VIEWS, *further]
 
 
@@ -57,7 +56,7 @@ def sample(name, **options):
 
 @pytest.mark.parametrize("name", ["attention", "attention_causal"])
 def test_the_derivation_keeps_the_users_names(name):
-    app = run_page("define", sample(name))
+    app = arrive(sample(name))
     old, new = (rf"\text{{top}}_{{b,h,i}}^{{\,\text{{{age}}}}}" for age in ("old", "new"))
     quotients = [
         each.value for each in app.latex if rf"= \boxed{{\exp\left({old} - {new}\right)}}" in each.value
@@ -76,10 +75,10 @@ def test_the_derivation_keeps_the_users_names(name):
     ],
 )
 def test_define_says_why_not(work, said):
-    assert said in html_of(run_page("define", work))
+    assert said in html_of(arrive(work))
 
 
 def test_the_graph_of_stages_has_every_launch_and_the_stored_scores():
-    (graph,) = run_page("define", sample("attention", disable=("reduction_fusion",))).get("graphviz_chart")
+    (graph,) = arrive(sample("attention", disable=("reduction_fusion",))).get("graphviz_chart")
     assert all(f'"launch {number}"' in graph.proto.spec for number in (1, 2, 3, 4))
     assert '<b>S</b><br/><font point-size="10">float32' in graph.proto.spec

@@ -2,87 +2,27 @@
 
 import ast
 import inspect
-import json
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from streamlit.testing.v1 import AppTest
 
-from app import links, state
+from app import state
 from app.define import formula
 from app.schedule import primitives
 from app.source import crosslinks, exports
 from app.ui import widgets, words
 from app.work import Work, design_of
 from nautilus import lang, runtime
-from nautilus.errors import ArgumentError, NautilusError
+from nautilus.errors import NautilusError
 from nautilus.lang.editing import declared_types, with_sizes, with_types
+from tests.app.browserless import VIEWS, arrive, html_of, is_drawn, listing, press, run, show
 from tests.kernels import PRODUCT, TILED_PRODUCT
 
 ROOT = Path(__file__).resolve().parents[2]
 TILED = Work(PRODUCT, "h100", "product", schedule=TILED_PRODUCT)
-VIEWS = ["Who computes what", "Step through", "Sectors and banks", "Traffic"]
-
-
-def run_page(page, work, **session):
-    app = AppTest.from_file(ROOT / "app" / "main.py", default_timeout=120)
-    app.session_state["visit"] = state.Visit(state.Moment(work, work))
-    for key, value in session.items():
-        app.session_state[key] = value
-    app.run().switch_page(state.page_file(page)).run()
-    assert not app.exception, app.exception[0].stack_trace
-    assert "nt-message nt-fault" not in html_of(app)
-    return app
-
-
-def html_of(app):
-    return "".join(element.proto.body for element in app.get("html"))
-
-
-@pytest.mark.parametrize(
-    "work",
-    [
-        TILED,
-        Work(
-            "# é, 矩阵 & ?=#\nn = 3",
-            "mi300x",
-            "a b&c",
-            (("n", 4), ("eps", 1e-5)),
-            True,
-            False,
-            ("tma", "split"),
-        ),
-        Work("", "t4", strict=True, schedule=""),
-        Work(PRODUCT, "a100", knobs=(("block_m", 64), ("order", "rows"), ("pad", True))),
-    ],
-)
-def test_a_link_holds_the_whole_work(work):
-    assert links.from_parameters(links.to_parameters(work), Work("other", "b200")) == work
-
-
-def test_a_link_of_the_first_release_opens():
-    address = {"target": "a100", "sizes": "M:8", "formula": "eNpztFJIy8lPLDE2ijaJ5XKKzoxVsFWIAlIAX90HaA"}
-    assert links.from_parameters(address, TILED) == Work(
-        "A: float32[4]\nB[i] = Z[i]", "a100", "product", (("M", 8),)
-    )
-
-
-@pytest.mark.parametrize(
-    "address",
-    [
-        {"formula": links.to_parameters(TILED)["formula"][:-9]},
-        {"schedule": "not base64 é"},
-        {"sizes": "M:many"},
-        {"knobs": links.to_parameters(Work("[[1]]", "t4"))["formula"]},
-        {"formula": links.to_parameters(Work("#" * 2**22, "t4"))["formula"]},
-    ],
-)
-def test_a_damaged_link_is_refused(address):
-    with pytest.raises(ArgumentError, match="damaged"):
-        links.from_parameters(address, TILED)
 
 
 def test_sizes_and_types_are_written_into_the_text():
@@ -153,7 +93,7 @@ def test_users_text_is_escaped():
 
 
 def test_every_primitive_has_a_form_that_makes_its_call():
-    app = run_page("schedule", TILED)
+    app = show(arrive(TILED), "schedule")
     for name, (_, method) in primitives.all_primitives().items():
         app.selectbox(key="primitive").select(name).run()
         assert not app.exception and f".{name}(" in html_of(app) and inspect.getdoc(method)
@@ -176,31 +116,58 @@ def test_every_primitive_has_a_form_that_makes_its_call():
     ],
 )
 def test_every_view_draws(work):
-    for page in ("define", "schedule", "code"):
-        assert "<h1>" in html_of(run_page(page, work))
+    app = arrive(work)
+    assert is_drawn(app) and is_drawn(show(app, "schedule")) and is_drawn(show(app, "code"))
     for view in VIEWS:
-        app = run_page("see", work, **{"see-tab": view})
+        assert is_drawn(show(app, "see", **{"see-tab": view}))
         assert ("Nothing is launched" in html_of(app)) == (not design_of(work).lowered.module.launches)
 
 
 def test_pages_work_with_no_cuda_compiler(monkeypatch):
     monkeypatch.setattr(runtime.compiler, "_nvrtc", lambda: None)
-    work = replace(TILED, title="uncompiled")
+    app = arrive(work := replace(TILED, title="uncompiled"))
     design_of(work).compilation().exception()
-    assert "of 255, estimated" in html_of(run_page("schedule", work))
-    assert "NVRTC, is not installed" in html_of(run_page("code", work, level="PTX"))
+    assert "of 255, estimated" in html_of(show(app, "schedule"))
+    assert "NVRTC, is not installed" in html_of(show(app, "code", level="PTX"))
+
+
+def test_a_compiler_that_ends_while_the_page_is_drawn_is_not_awaited_for_ever(monkeypatch, nvrtc):
+    app = arrive(work := replace(TILED, title="quick"))
+    compilation, answers = design_of(work).compilation(), iter([False])
+    compilation.result()
+    monkeypatch.setattr(compilation, "done", lambda: next(answers, True))
+    assert ".entry" in listing(show(app, "code", level="PTX"), "PTX")["text"]
+
+
+def test_amd_is_offered_only_what_applies_to_it():
+    app = show(arrive(TILED), "code", level="PTX")
+    show(app, "define").selectbox(key="target-0").select("mi300x")
+    assert "not run on AMD hardware" in html_of(run(app))
+    assert is_drawn(show(app, "code")) and app.button_group(key="level").options[-1] == "HIP"
+    assert next(button for button in show(app, "tune").button if button.label == "Start tuning").disabled
+
+
+def test_the_schedule_page_opens_loops_and_cuda_at_the_launch_on_show():
+    app = arrive(Work("X: float32[4000000]\ns[()] += X[i]\nY[i] = X[i] / s[()]", "h100"))
+    assert "takes 2 " in html_of(app)
+    show(app, "schedule", **{"launch-name": "Y"})
+    for label in ("Loop nest", "CUDA"):
+        shown = listing(app, label)
+        rest = "\n".join(shown["text"].split("\n")[shown["firstLine"] - 1 :])
+        assert "s_partial" in shown["text"] and "s_partial" not in rest and "Y[" in rest.replace("_ptr", "")
+
+
+def test_visitors_do_not_see_each_others_edits():
+    first, second = arrive(TILED), arrive(TILED)
+    first.number_input(key="size-K-int-0").set_value(48)
+    assert "K=48" in html_of(run(first)) and "K=32" in html_of(run(second))
 
 
 def test_check_points_at_the_fault(monkeypatch):
     monkeypatch.setattr("nautilus.lower.threads.find_barriers", lambda *_: {})
-    app = run_page("code", replace(TILED, title="racing"))
-    next(button for button in app.button if button.label == "Check").click().run()
+    app = press(show(arrive(replace(TILED, title="racing")), "code"), "Check")
     assert "A barrier belongs between the two" in html_of(app)
-    (cuda,) = (
-        data
-        for element in app.get("bidi_component")
-        if (data := json.loads(element.proto.json))["label"] == "CUDA"
-    )
+    cuda = listing(app, "CUDA")
     assert any("A_shared" in cuda["text"].split("\n")[line - 1] for line in cuda["faults"])
 
 

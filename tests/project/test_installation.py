@@ -4,10 +4,8 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
-import time
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,18 +16,13 @@ import pytest
 from app import lessons
 from nautilus import lang
 from tests.app.browsing import Visitor
-from tests.app.conftest import browser, is_listening  # noqa: F401
+from tests.app.conftest import browser, free_port, serving  # noqa: F401
 
 pytestmark = pytest.mark.installation
 
 ROOT = Path(__file__).parents[2]
-SMALL = ["gemm.nt", "--size", "M=64,N=64,K=32"]
-SAVE_A_SAMPLE = """
-import pathlib, nautilus.lang
-samples = {sample.name: sample.text for sample in nautilus.lang.samples()}
-pathlib.Path("gemm.nt").write_text(samples["gemm"])
-print(len(samples), nautilus.__file__)
-"""
+SMALL = ["gemm", "--size", "M=64,N=64,K=32"]
+COUNT_SAMPLES = "import nautilus.lang; print(len(nautilus.lang.samples()), nautilus.__file__)"
 
 
 class Machine:
@@ -58,19 +51,8 @@ class Machine:
 
     @contextmanager
     def serving(self, port, *command):
-        log = self.folder / "server.log"
-        with log.open("w") as output:
-            streams = {"stdout": output, "stderr": output}
-            server = subprocess.Popen(command, cwd=self.folder, env=self.environment, **streams)
-        try:
-            deadline = time.monotonic() + 120
-            while not is_listening(port):
-                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.1)
+        with serving(command, port, self.folder, self.environment) as log:
             yield
-        finally:
-            server.kill()
-            server.wait()
         assert "Traceback" not in log.read_text(), log.read_text()
 
 
@@ -82,12 +64,11 @@ def machine(tmp_path):
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    return free_port()
 
 
 def assert_commands_work(machine, compiles):
-    count, origin = machine.run("python", "-c", SAVE_A_SAMPLE).split(maxsplit=1)
+    count, origin = machine.run("python", "-c", COUNT_SAMPLES).split(maxsplit=1)
     assert int(count) == len(lang.samples()) and Path(origin).is_relative_to(machine.venv)
     run = machine.nautilusc("tune", *SMALL, "--trials", "3")
     assert (run["status"], run["trials"]) == ("finished", 3)
