@@ -1,5 +1,6 @@
 """The exported file builds by its own line, and its self-test passes right kernels and fails wrong ones."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -74,22 +75,29 @@ def test_large_problems_are_sampled_and_recomputed(monkeypatch, tmp_path):
     assert "P, positive inputs: 16 of 45 elements compared" in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("right", "wrong", "complaint"),
-    [
-        ("", "", "PASSED"),
-        ("k_outer < 512;", "k_outer < 511;", "1024 wrong"),
-        ("<<<dim3(1, 1, 1), dim3(8, 8, 1)", "<<<dim3(0, 1, 1), dim3(8, 8, 1)", "1024 unwritten"),
-    ],
-    ids=["intact", "one tile of 512 dropped", "nothing written"],
-)
-def test_a_wrong_kernel_fails(right, wrong, complaint, tmp_path):
-    text = built(PRODUCT, TILED_PRODUCT, M=32, N=32, K=4096).standalone("demo.cu")
-    assert right in text
-    program = compile_for_cpu(text.replace(right, wrong), tmp_path, "-DNAUTILUS_SELF_TEST", "-O1")
-    done = subprocess.run([program], capture_output=True, text=True, timeout=120)
-    assert complaint in done.stdout
-    assert done.returncode == (0 if complaint == "PASSED" else 1)
+def faulty_product(folder):
+    """Runs the self-test of a product that takes so many of its 512 tiles, in so many of its one block."""
+    text = built(PRODUCT, TILED_PRODUCT, M=8, N=8, K=4096).standalone("demo.cu")
+    for right, chosen in (
+        ("k_outer < 512;", 'k_outer < atoi(getenv("TILES"));'),
+        ("<<<dim3(1, 1, 1), dim3(8, 8, 1)", '<<<dim3(atoi(getenv("BLOCKS"))), dim3(8, 8, 1)'),
+    ):
+        assert right in text
+        text = text.replace(right, chosen)
+    program = compile_for_cpu(text, folder, "-DNAUTILUS_SELF_TEST", "-O1")
+
+    def run(tiles=512, blocks=1):
+        choices = os.environ | {"TILES": str(tiles), "BLOCKS": str(blocks)}
+        return subprocess.run([program], env=choices, capture_output=True, text=True, timeout=120)
+
+    return text, run
+
+
+def test_a_wrong_kernel_fails(tmp_path):
+    _, run = faulty_product(tmp_path)
+    assert run().returncode == 0
+    for done, complaint in (run(tiles=511), "64 wrong"), (run(blocks=0), "64 unwritten"):
+        assert done.returncode == 1 and complaint in done.stdout
 
 
 def test_the_launcher_refuses_a_misaligned_or_missing_pointer(tmp_path):

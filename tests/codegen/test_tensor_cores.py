@@ -11,9 +11,9 @@ from nautilus import codegen, runtime, target
 from nautilus.codegen.leeway import Leeway
 from nautilus.codegen.syntax import WIDTH
 from nautilus.errors import LimitError
+from nautilus.ir import freedoms
 from nautilus.ir.expr import Reduce, walk
-from tests.codegen.shim import compile_for_cpu
-from tests.codegen.test_export import build_by_its_own_line
+from tests.codegen.test_export import build_by_its_own_line, faulty_product
 from tests.kernels import H100, PRODUCT, TILED_PRODUCT, built
 from tests.tensor_cores import BY_WARPS, CASES, LARGE_TILE, kernel_for, with_knobs
 
@@ -112,19 +112,12 @@ def test_the_self_tests_leeway_follows_what_the_kernel_does():
     assert (scores, weighted) == (59, 187 + 2**16)
 
 
-@pytest.mark.parametrize(("tiles", "verdict"), [(512, "PASSED"), (504, "FAILED")])
-def test_the_widest_leeway_still_catches_a_dropped_tile_of_64(tiles, verdict, monkeypatch, tmp_path):
-    module = replace(
-        kernel_for("tf32").lowered.module, freedoms=("a computed factor is rounded to bfloat16",)
-    )
+def test_the_widest_leeway_still_catches_a_dropped_tile_of_64(monkeypatch, tmp_path):
+    module = replace(kernel_for("tf32").lowered.module, freedoms=(freedoms.rounded_to("bfloat16"),))
     monkeypatch.setattr(codegen.export, "Leeway", lambda _: Leeway(module))
-    text = built(PRODUCT, TILED_PRODUCT, M=32, N=32, K=4096).standalone("demo.cu")
+    text, run = faulty_product(tmp_path)
     assert f"total_of<float>(result, {1382 + 2**15 + 2**16})" in text
-    text = text.replace("k_outer < 512;", f"k_outer < {tiles};")
-    done = subprocess.run(
-        [compile_for_cpu(text, tmp_path, "-DNAUTILUS_SELF_TEST", "-O1")], capture_output=True, text=True
-    )
-    assert done.stdout.splitlines()[-1] == verdict
+    assert [run(tiles).stdout.splitlines()[-1] for tiles in (512, 504)] == ["PASSED", "FAILED"]
 
 
 @pytest.mark.gpu

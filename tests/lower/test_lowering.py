@@ -87,6 +87,23 @@ def test_at_most_one_operand_is_rounded_for_the_tensor_cores():
         assert_right(program, schedule)
 
 
+@pytest.mark.parametrize(
+    ("weight", "is_rounded"),
+    [
+        ("W[k, j] - 128", False),
+        ("W[k, j] - Z[k]", False),
+        ("(W[k, j] >> 4) * 16", False),
+        ("W[k, j] * 3", True),
+    ],
+)
+def test_an_integer_operand_counts_as_rounded_only_past_what_bfloat16_holds(weight, is_rounded):
+    text = f"A: bf16[16, 32]\nW: uint8[32, 16]\nZ: uint8[32]\nY[i, j] += A[i, k] * ({weight})"
+    schedule = nt.Schedule.from_python(
+        nt.parse(text).outputs, "s.cache_operands(Y, [k, j], shared, bfloat16)"
+    )
+    assert bool(schedule.freedoms) == is_rounded
+
+
 @pytest.mark.parametrize("gpu", ["h100", "t4", "mi300x"])
 @pytest.mark.parametrize("stages", [2, 3, 5])
 @pytest.mark.parametrize("depth", [5, 16, 33])

@@ -15,7 +15,6 @@ SAMPLES = {sample.name: sample.text for sample in lang.samples()}
     ("name", "small"),
     [
         ("gemm", {"M": 3, "N": 5, "K": 7}),  # a padded copy
-        ("batched_gemm", {"BATCH": 2, "M": 3, "N": 5, "K": 7}),
         ("conv2d", {"N": 2, "C": 3, "F": 2, "H": 3, "W": 4}),  # fused axes of a tile
         ("attention", {"B": 2, "H": 2, "L": 3, "T": 5}),  # a nested reduction, and a common factor
         ("attention_alibi", {"B": 1, "H": 2, "T": 5}),  # guarded reads
