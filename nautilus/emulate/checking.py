@@ -7,7 +7,7 @@ import numpy as np
 
 from nautilus.emulate.expected import expect
 from nautilus.emulate.machine import Coverage, run
-from nautilus.emulate.plan import longest_chain, plan_launches
+from nautilus.emulate.plan import longest_chain, whole_work
 from nautilus.emulate.samples import poison, sample_inputs
 from nautilus.emulate.semantics import Value
 from nautilus.errors import LimitError
@@ -52,9 +52,8 @@ def check(program: Program, module: Module, tf32: bool = False) -> str:
 def _run_what_is_quick(module: Module, arrays: list[Value]) -> Coverage:
     # Part of a later launch has no values to compare unless the earlier launches ran whole.
     most_work = _BEARABLE_WORK if len(module.launches) > 1 else _QUICK_WORK
-    with contextlib.suppress(LimitError):
-        if sum(plan.work for plan in plan_launches(module, None)) <= most_work:
-            return run(module, arrays)
+    if whole_work(module) <= most_work:
+        return run(module, arrays)
     with contextlib.suppress(LimitError):
         return run(module, arrays, "edges")
     return run(module, arrays, "last")

@@ -107,6 +107,11 @@ def plan_launches(module: Module, blocks: Blocks) -> list[Plan]:
     return plans
 
 
+def whole_work(module: Module) -> int:
+    """Of running every block, whether or not that is past the limit."""
+    return sum(Plan(launch, _choose(launch.grid, None)).work for launch in module.launches)
+
+
 def longest_chain(module: Module) -> int:
     """No term of any sum goes through more additions than this, which counts all that one thread makes."""
     return sum(_additions(launch.body) for launch in module.launches)

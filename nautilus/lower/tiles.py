@@ -299,13 +299,14 @@ class _Builder:
             start, stop = self.needed_range(placed, loop)
             origin = placed.stage.origin(loop)
             if loop.pipeline_stages > 1:
+                copies = self.copies(placed, loop, ahead)
                 pipeline = Pipeline(
                     placed.vars[loop],
                     body,
                     origin,
                     start=start,
                     stop=stop,
-                    copies=self.copies(placed, loop, ahead),
+                    copies=copies,
                     stages=loop.pipeline_stages,
                     producer=loop.has_producer,
                 )

@@ -1,13 +1,15 @@
 """Random schedules: points of the auto-scheduler's space, and primitives applied as a curious user might."""
 
 from nautilus.auto import Space
+from nautilus.emulate.plan import whole_work
 from nautilus.errors import NautilusError
 from nautilus.lower import lower
-from nautilus.schedule import Schedule
+from nautilus.schedule import Schedule, Step
 from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS
 from tests.kernels import verified
 
 _FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 8, 16, 32)
+_QUICK_WORK = 10**9  # about a second in the emulator
 
 
 def sampled(program, target, options, draws):
@@ -18,38 +20,51 @@ def sampled(program, target, options, draws):
     return space.schedule(max(points, key=lambda point: "wgmma" in point.values()))
 
 
+def work_of(schedule, program, target):
+    return whole_work(verified(lower(schedule, program.args, target)).module)
+
+
+def most_work(start, program, target):
+    """A stage that is computed again deep inside another can multiply the work past all bounds."""
+    return max(_QUICK_WORK, 4 * work_of(start, program, target))
+
+
 def improvised(program, target, draws, moves, start=()):
-    """The steps `start`, then random moves of a few primitives each. A move that is refused is taken back."""
+    """The steps `start`, then random moves of a few primitives each. A refused or slow one is undone."""
     schedule = Schedule.from_json(program.outputs, start)
+    most = most_work(schedule, program, target)
     for _ in range(moves):
         before = schedule.to_json()
         try:
             _Mover(schedule, draws).move()
-            verified(lower(schedule, program.args, target))
+            if work_of(schedule, program, target) <= most:
+                continue
         except NautilusError:
-            schedule = Schedule.from_json(program.outputs, before)
+            pass
         except Exception as error:
             error.add_note(schedule.to_python())
             raise
+        schedule = Schedule.from_json(program.outputs, before)
     return schedule
 
 
 def mutated(program, target, options, draws):
     """An automatic schedule, with a step left out or a factor changed wherever it still lowers after that."""
-    steps = sampled(program, target, options, draws).to_json()
+    start = sampled(program, target, options, draws)
+    steps, most = start.to_json(), most_work(start, program, target)
     for _ in range(4 if steps else 0):
         changed, position = list(steps), draws.randrange(len(steps))
         step = changed.pop(position)
         if "factor" in step.get("options", {}):
             changed.insert(position, step | {"options": step["options"] | {"factor": draws.choice(_FACTORS)}})
         try:
-            lower(Schedule.from_json(program.outputs, changed), program.args, target)
+            if work_of(Schedule.from_json(program.outputs, changed), program, target) <= most:
+                steps = changed or steps
         except NautilusError:
             continue
         except Exception as error:
-            error.add_note(Schedule.from_json(program.outputs, changed).to_python())
+            error.add_note("\n".join(str(Step.from_json(step)) for step in changed))
             raise
-        steps = changed or steps
     return improvised(program, target, draws, 3, steps)
 
 

@@ -106,6 +106,7 @@ AT_ONCE = [
 IN_LOWERING = [
     (SHARED_A + "s[C].unroll(j)", 0, 3, r'in no launch. s\["A_shared"\].compute_at'),
     ("s[P].compute_at(C, j); s[C].unroll(j)", 0, 3, "T reads it outside that loop"),
+    ("s[T].compute_at(C, j); s[T].pipeline(i, 2)", 1, 4, "i is pipelined, but no tile"),
     ("s[C].vectorize(i); s[T].unroll(j)", 0, 5, "Only the innermost .* Reorder it"),
     ("s[T].compute_at(C, i); s[T].bind(i, blockIdx.x)", 1, 4, "cannot be bound to blocks"),
     ("s[P].pipeline(k); s[T].unroll(j)", 0, 3, "no tile is copied .* cache_read an operand"),
