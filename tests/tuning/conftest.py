@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from nautilus import lang
+from nautilus import lang, runtime
 from nautilus.target import cuda
-from nautilus.tuning import Store, pose
+from nautilus.tuning import Store, bench, pose
 
 PRODUCT = """
 M, N, K = 64, 64, 64  # sizes
@@ -31,6 +31,9 @@ def stand_ins(monkeypatch, tmp_path):
     folder = str(Path(__file__).parent)
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+    # A stand-in bench replaces these, and one in this process must not leave them so.
+    for owner, name in ((bench, "DeviceArray"), (bench, "Executable"), (runtime, "time_us")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
     return importlib.import_module("stand_ins")
 
 

@@ -15,7 +15,7 @@ class Machine(LocalSite):
         return os.environ["STAND_IN_MODEL"]
 
     def workshops(self, problem, count, urgent):
-        return stand_ins.InThisProcess(self.create_workshop(problem))
+        return stand_ins.InThisProcess(partial(self.create_workshop, problem))
 
 
 cues = stand_ins.Cues(os.environ["STAND_IN_CUES"])

@@ -10,7 +10,7 @@ import signal
 import time
 import zlib
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -160,11 +160,11 @@ class HostBench(bench.Bench):
 class InThisProcess:
     """Saves starting children in tests that are not about them."""
 
-    def __init__(self, servant):
-        self.servant = servant
+    def __init__(self, create):
+        self.servant = cache(create)
 
     def call(self, method, *arguments, seconds):
-        return getattr(self.servant, method)(*arguments)
+        return getattr(self.servant(), method)(*arguments)
 
     def close(self):
         pass
@@ -173,18 +173,23 @@ class InThisProcess:
 @dataclass(frozen=True)
 class StandInSite(LocalSite):
     measured: bool = True
-    isolated: bool = False  # whether the workshops are child processes, as the bench always is
+    isolated: tuple[str, ...] = ()  # which of "workshops" and "bench" are child processes
 
     def gpu(self, target):
         return GPU if self.measured else None
 
     def workshops(self, problem, count, urgent):
-        if self.isolated:
+        if "workshops" in self.isolated:
             return super().workshops(problem, count, urgent)
-        return InThisProcess(self.create_workshop(problem))
+        return InThisProcess(partial(self.create_workshop, problem))
+
+    def bench(self, problem):
+        if "bench" in self.isolated:
+            return super().bench(problem)
+        return InThisProcess(partial(self.create_bench, problem))
 
 
-def stand_in_site(cues, measured=True, cores=1, isolated=False):
+def stand_in_site(cues, measured=True, cores=1, isolated=()):
     return StandInSite(cores, partial(QuickWorkshop, cues), partial(HostBench, cues), measured, isolated)
 
 

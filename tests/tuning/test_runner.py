@@ -1,4 +1,4 @@
-"""Runs over real child processes, with a stand-in for the GPU."""
+"""Runs with a stand-in for the GPU, in real child processes wherever one is to die or hang."""
 
 import random
 import signal
@@ -19,7 +19,7 @@ from nautilus.tuning.crew import Limits
 
 @pytest.fixture
 def tune(store, product, stand_ins, cues):
-    def run(trials, problem=None, limits=None, measured=True, cores=1, isolated=False, **plan):
+    def run(trials, problem=None, limits=None, measured=True, cores=1, isolated=(), **plan):
         site = stand_ins.stand_in_site(cues, measured, cores, isolated)
         created = tuning.create(store, problem or product(), Plan(trials, **plan), site)
         return tuning.execute(store, created.id, site, limits=limits)
@@ -68,7 +68,8 @@ def test_the_winner_is_named_after_a_final_that_undoes_luck(store, tune, cues, s
 )
 def test_a_fault_on_the_gpu_costs_one_trial(store, tune, cues, cue, status, reason):
     cues.set(measure={"3": cue})
-    run = tune(10, limits=Limits(measuring=2 if cue == "hang" else 60))
+    isolated = () if cue in ("skip", "scribble") else ("bench",)
+    run = tune(10, limits=Limits(measuring=2 if cue == "hang" else 60), isolated=isolated)
     assert run.status == "finished"
     assert sorted(statuses(store, run)) == sorted(["ok"] * 9 + [status])
     (failure,) = (trial for trial in store.trials(run.id) if trial.status != "ok")
@@ -91,7 +92,7 @@ def test_faults_before_the_gpu_cost_one_trial_each_and_are_never_timed(store, tu
         assess={"1": "die", "2": "refuse", "3": "refuse"},
         build={"2": "die", "3": "hang", "4": "refuse", "5": "unfit", "14": "spill"},
     )
-    run = tune(14, limits=Limits(compiling=3), isolated=True)
+    run = tune(14, limits=Limits(compiling=3), isolated=("workshops",))
     assert sorted(statuses(store, run)) == ["does not fit", *["not compiled"] * 3, *["ok"] * 9, "spills"]
     assert sorted(run.refusals.values()) == [1, 2]
     assert sum(event == "measure" for event, _ in cues.diary()) == 9
@@ -127,7 +128,7 @@ def test_points_with_the_same_code_count_as_one(tune, cues):
 
 def test_a_failed_final_leaves_the_first_times(tune, cues):
     cues.set(compare={"1": "die"})
-    run = tune(3)
+    run = tune(3, isolated=("bench",))
     assert (run.status, run.finalists) == ("finished", ())
     assert run.best_us is not None
     assert "first times stand" in run.message
@@ -161,7 +162,7 @@ def test_a_nearby_shape_gives_the_first_trials(store, tune, product):
 def test_stop_answers_while_a_trial_hangs_and_resuming_repeats_nothing(store, tune, cues, stand_ins):
     cues.set(measure={"4": "hang"})
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(tune, 10, limits=Limits(measuring=500))
+        running = threads.submit(tune, 10, limits=Limits(measuring=500), isolated=("bench",))
         wait_until(lambda: store.runs() and store.run(1).trials == 3)
         assert tuning.stop(store, 1, wait_seconds=60).status == "stopped"
         assert running.result().trials == 3
@@ -181,7 +182,7 @@ def test_runs_that_want_one_gpu_queue_in_order(store, tune, cues):
     with ThreadPoolExecutor() as threads:
         runs = []
         for _ in range(4):
-            runs.append(threads.submit(tune, 3, limits=Limits(measuring=500)))
+            runs.append(threads.submit(tune, 3, limits=Limits(measuring=500), isolated=("bench",)))
             wait_until(lambda: len(store.runs()) == len(runs))
         wait_until(lambda: any(event == "measure" for event, _ in cues.diary()))
         assert [run.status for run in store.runs()] == ["queued"] * 3 + ["running"]
@@ -197,7 +198,7 @@ WORKER = """
 import sys
 import stand_ins
 from nautilus import tuning
-site = stand_ins.stand_in_site(stand_ins.Cues(sys.argv[1]), isolated=True)
+site = stand_ins.stand_in_site(stand_ins.Cues(sys.argv[1]), isolated=("workshops", "bench"))
 report = lambda run: print(run.trials, flush=True)
 print(tuning.execute(tuning.Store(), 1, site, report).status)
 """
