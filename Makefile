@@ -16,8 +16,10 @@ INSTALLED := $(VENV)/installed-$(CUDA)
 run: $(INSTALLED)
 	$(BIN)/nautilusc app $(ARGS)
 
+# The tests start hundreds of processes, each of which would compile the sources under PYTHONDONTWRITEBYTECODE.
 # The workers fill the cores, where threads of the BLAS would only wait for one another.
 test: $(INSTALLED)-dev
+	$(BIN)/python -m compileall -q nautilus app
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 lint: $(INSTALLED)-dev
