@@ -15,6 +15,7 @@ from nautilus.auto.relations import may_join, own_axes, read_as, readers_of, rea
 from nautilus.auto.rule import SHORTEST_PART, Member
 from nautilus.auto.structure import Contraction, axis_map, size
 from nautilus.errors import ScheduleError
+from nautilus.ir import dtypes
 from nautilus.ir.index import Var
 from nautilus.schedule import Stage
 from nautilus.schedule.formula import Formula
@@ -161,33 +162,40 @@ def _chain_of(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
         return None
     if scores and any(reads(own, scores) for stage, own in formulas.items() if stage not in (host, *rolled)):
         return None
-    if formula.combiner != "add":
-        is_product = scores and Contraction.of(formulas[scores])
-        if rolled or columns or not is_product or axis.extent < _LONG_AXIS:
-            return None
     repairs = {
         reader.name: find_repair(reader.name, formulas[reader], source.tensor, formulas[source])
         for reader in (*rolled, host)
         for source in rolled
         if reads(formulas[reader], source)
     }
-    if not scores and axis.extent <= LONGEST_KEPT_ROW and not columns:
-        return None
-    work = size(kept) * (size(columns) + (size(formulas[scores].reduce_axes) if scores else 0))
-    parts = 1 if rolled else max(axis.extent // SHORTEST_PART, 1)
-    if not repairs and size(kept) * parts < _ENOUGH_ROWS * axis.extent and work > _LITTLE_WORK:
-        return None  # a few blocks would do it all
     ordered = tuple(
         Member(stage.name, own, rolled[stage]) for stage, own in formulas.items() if stage in rolled
     )
     whole = Member(host.name, formula, {own: own for own in (*formula.axes, axis)})
-    return Chain(
-        whole,
-        Member(scores.name, formulas[scores], inner[scores]) if scores else None,
-        ordered,
-        repairs,
-        columns,
-    )
+    first = Member(scores.name, formulas[scores], inner[scores]) if scores else None
+    chain = Chain(whole, first, ordered, repairs, columns)
+    return chain if _pays(chain) else None
+
+
+def _pays(chain: Chain) -> bool:
+    """Whether one pass is likely to beat several."""
+    scores, length = chain.scores, chain.axis.extent
+    is_cheap = scores is not None and not chain.rolled and _is_cheap_product(scores.formula)
+    if chain.host.formula.combiner != "add" and (chain.columns or not is_cheap or length < _LONG_AXIS):
+        return False
+    if not (scores or chain.columns or length > LONGEST_KEPT_ROW):
+        return False
+    depth = size(scores.formula.reduce_axes) if scores else 0
+    work = size(chain.kept) * length * (size(chain.columns) + depth)
+    parts = max(length // SHORTEST_PART, 1) if is_cheap else 1
+    fills_the_gpu = bool(chain.repairs) or size(chain.kept) * parts >= _ENOUGH_ROWS  # repairs let it be split
+    return fills_the_gpu or work <= _LITTLE_WORK
+
+
+def _is_cheap_product(scores: Formula) -> bool:
+    """Whether storing a score would cost more than computing it. A deeper product is faster by itself."""
+    narrow = any(load.dtype in dtypes.HALVES for load in scores.loads)
+    return bool(Contraction.of(scores)) and size(scores.reduce_axes) <= (WIDEST if narrow else WIDEST // 4)
 
 
 def _other_readers(
