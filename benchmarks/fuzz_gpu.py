@@ -44,6 +44,7 @@ NAN_BYTE = 0xFF  # in every float type
 @dataclass
 class Job:
     seed: int
+    skipped: bool = False
     description: str = ""
     features: set[str] = field(default_factory=set)
     failure: str = ""
@@ -58,8 +59,10 @@ def draw(mode: str, seed: int, target: str) -> cases.Case:
     return cases.schedule_for(text, by_name(target), "default", Options(), draws)
 
 
-def prepare(mode: str, target: str, emulating: bool, seed: int) -> Job:
-    job = Job(seed)
+def prepare(mode: str, target: str, emulating: bool, deadline: float, seed: int) -> Job:
+    job = Job(seed, skipped=time.time() > deadline)
+    if job.skipped:  # a pool that is ended while its workers write may hang, so it runs dry instead
+        return job
     try:
         case = draw(mode, seed, target)
         job.description = str(case)
@@ -142,7 +145,7 @@ def main() -> int:
     parser.add_argument("mode", choices=[*cases.MODES, "samples"])
     parser.add_argument("--count", type=int, help="of kernels; by default 1,000, or one for each sample")
     parser.add_argument("--seed", type=int, default=0, help="of the first kernel")
-    parser.add_argument("--seconds", type=float, default=300, help="after which it stops early")
+    parser.add_argument("--seconds", type=float, default=300, help="after which it draws no more")
     parser.add_argument("--target", help="by default the GPU that is present")
     parser.add_argument("--processes", type=int, default=max(min(os.cpu_count() or 1, 16) - 1, 1))
     parser.add_argument("--in-process", action="store_true", help="launch here, as compute-sanitizer needs")
@@ -152,11 +155,13 @@ def main() -> int:
         parser.error("there is no GPU here; --emulate uses the emulator instead")
 
     count = options.count or (len(samples()) if options.mode == "samples" else 1000)
-    make = partial(prepare, options.mode, options.target, options.emulate)
+    make = partial(prepare, options.mode, options.target, options.emulate, time.time() + options.seconds)
     run = attempt if options.in_process or options.emulate else Child().attempt
     started, done, failed = time.monotonic(), 0, []
     right: Counter[str] = Counter()
     for job in prepared(range(options.seed, options.seed + count), make, options.processes):
+        if job.skipped:
+            continue
         done += 1
         if failure := job.failure or (job.launch and run(job.launch)):
             failed.append(job.seed)
@@ -166,8 +171,6 @@ def main() -> int:
             )
         else:
             right.update(job.features)
-        if time.monotonic() - started > options.seconds:
-            break
     print("Right kernels by feature:", ", ".join(f"{name} {n}" for name, n in right.most_common()))
     place = "in the emulator" if options.emulate else f"on {runtime.gpu_name()}"
     print(f"{done - len(failed)} of {done} kernels are right {place}, in {time.monotonic() - started:.0f} s.")
