@@ -1,7 +1,7 @@
 """Holds the cost model against times that were recorded on a GPU. Only `record` needs one.
 
 python benchmarks/cost_model.py                   # the table of docs/cost-model.md
-python benchmarks/cost_model.py fit               # constants for cost.py, from the operators in FITTING
+python benchmarks/cost_model.py fit               # new constants, from the operators in FITTING
 python benchmarks/cost_model.py add RUN.json ...  # takes in the trials of saved tuning runs
 python benchmarks/cost_model.py record [NAME ...] # times each operator's starts and some random schedules
 """
@@ -24,7 +24,8 @@ from scipy.optimize import least_squares
 from scipy.stats import spearmanr
 
 from nautilus import analysis, tuning
-from nautilus.analysis.cost import FITTED, Constants, time_counts
+from nautilus.analysis.constants import FITTED, Constants
+from nautilus.analysis.cost import time_counts
 from nautilus.auto import Space
 from nautilus.errors import DeviceError, NautilusError
 from nautilus.lower import lower
@@ -36,12 +37,13 @@ from nautilus.tuning.site import gpu_reserved
 
 DATA = Path(__file__).with_name("measured_schedules.json.xz")
 # At any sizes. Every other operator is held out.
-FITTING = ("gemm", "gemm_bf16", "softmax", "transpose", "depthwise", "column_sum", "gemv")
+FITTING = ("gemm", "gemm_bf16", "softmax", "transpose", "depthwise", "column_sum", "gemv", "attention")
 LIMITS = {  # within which a constant still means what its name says
     "issue_efficiency": (0.5, 1), "dram_efficiency": (0.5, 1), "l2_efficiency": (0.5, 1.5),
-    "wait_overlap": (1, 8), "block_latency": (100, 3000),
+    "wait_overlap": (1, 8), "memory_overlap": (1, 12), "block_latency": (100, 3000),
+    "shared_latency": (10, 40),
 }  # fmt: skip
-DRAWN, STARTS, COMPARED = 32, 8, 40
+DRAWN, STARTS, COMPARED, SEARCHED = 32, 8, 40, 24
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,9 @@ def report(operators: Sequence[Operator]) -> None:
 
 
 def fitting_counts(operator: Operator) -> list[tuple[analysis.Counts, float]]:
-    return counts_of(operator, random.Random(1).sample(operator.schedules, min(len(operator.schedules), 96)))
+    searched = [each for each in operator.schedules if not each.drawn]
+    drawn = [each for each in operator.schedules if each.drawn][:COMPARED]
+    return counts_of(operator, drawn + random.Random(0).sample(searched, min(len(searched), SEARCHED)))
 
 
 def fit(operators: Sequence[Operator]) -> Constants:
@@ -196,16 +200,18 @@ def fit(operators: Sequence[Operator]) -> Constants:
 def fit_counts(
     operators: Sequence[Operator], samples: Sequence[list[tuple[analysis.Counts, float]]]
 ) -> Constants:
-    """Least squares on the logarithm of time. Errors within an operator weigh more than its common one."""
+    """Least squares on the logarithm of time. Errors within an operator weigh more than its common one, and
+    fast schedules more than slow ones."""
     start = np.log(astuple(FITTED))
     limits = np.log([LIMITS.get(constant.name, (1e-3, 1e5)) for constant in fields(Constants)]).T
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        constants, parts = Constants(*np.exp(logarithms).tolist()), [0.1 * (logarithms - start)]
+        constants, parts = Constants(*np.exp(logarithms).tolist()), [0.05 * (logarithms - start)]
         for operator, pairs in zip(operators, samples, strict=True):
             target = tuning.target_of(operator.problem)
-            errors = np.log([time_counts(x, target, constants).time_us / time_us for x, time_us in pairs])
-            parts.append(errors - 0.5 * np.median(errors))
+            times = np.array([time_us for _, time_us in pairs])
+            errors = np.log([time_counts(x, target, constants).time_us for x, _ in pairs] / times)
+            parts.append((errors - 0.5 * np.median(errors)) * np.sqrt(times.min() / times))
         return np.concatenate(parts)
 
     best = least_squares(

@@ -8,14 +8,15 @@ short waits, and an SM's blocks each other's waits for global memory.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nautilus.analysis.arithmetic import lanes
+from nautilus.analysis.constants import FITTED, SM_BYTES_PER_CYCLE, Constants, norm
 from nautilus.analysis.counts import Counts, LaunchCounts, TrueUse, count
 from nautilus.analysis.registers import REGISTER_BYTES
 from nautilus.analysis.reuse import overflow, usable_l2
-from nautilus.analysis.tensor_cost import SM_BYTES_PER_CYCLE, on_tensor_cores
+from nautilus.analysis.tensor_cost import on_tensor_cores
 from nautilus.ir.thread import Module
 from nautilus.target import Target
 from nautilus.target.model import SCHEDULERS_PER_SM
@@ -39,32 +40,6 @@ LIMITERS = {
 }
 _L2_WRITE = 2  # the cost of a sector written, in sectors read
 _ARITHMETIC_LATENCY = 4
-
-
-@dataclass(frozen=True)
-class Constants:
-    """As `benchmarks/cost_model.py fit` gives them. Latencies are in cycles, and are what a warp sees."""
-
-    launch_us: float = 0.88
-    block_start: float = 155  # cycles between two blocks on one SM
-    block_latency: float = 398  # from the end of a block to the first work of the one in its place
-    l2_latency: float = 329
-    dram_latency: float = 443
-    shared_latency: float = 22.5
-    barrier_latency: float = 55.7
-    lone_issue: float = 1.48  # cycles an instruction, for a warp that has a scheduler to itself
-    issue_efficiency: float = 0.84
-    l2_efficiency: float = 1.15
-    dram_efficiency: float = 0.903
-    dram_write: float = 1.12  # the cost of a byte written, in bytes read
-    spill_accesses: float = 0.057  # to each spilled register, in an iteration of the main loop
-    # Exponents of the norms that join times: 1 adds them, and ∞ takes the longest.
-    pipe_overlap: float = 2.76
-    wait_overlap: float = 1.7
-    memory_overlap: float = 7.13
-
-
-FITTED = Constants()
 
 
 @dataclass(frozen=True)
@@ -134,7 +109,7 @@ def _time_launch(launch: LaunchCounts, target: Target, cold: float, constants: C
             wave = _Wave(launch, blocks, target, cold, constants)
             total, parts = wave.cycles()
             if launch.multiplying:
-                total, parts = on_tensor_cores(launch, blocks, parts, target)
+                total, parts = on_tensor_cores(launch, blocks, parts, target, constants)
             time_us += waves * total / cycles_per_us
             for resource, needed in parts.items():
                 bounds[resource] += waves * needed / cycles_per_us
@@ -154,7 +129,10 @@ class _Wave:
         self.resident = -(-blocks // target.sm_count)
         self.on_sm = self.resident / launch.blocks  # the share of the launch's totals
         self.on_gpu = blocks / launch.blocks
-        self.warps_a_scheduler = -(-self.resident * launch.warps // SCHEDULERS_PER_SM)
+        self.warps_a_scheduler: float = -(-self.resident * launch.warps // SCHEDULERS_PER_SM)
+        replaced = launch.blocks >= 2 * blocks and self.resident > 1 and not launch.multiplying
+        if replaced:  # a scheduler with fewer warps ends them sooner and gets more, so the loads even out
+            self.warps_a_scheduler = max(self.resident * launch.warps / SCHEDULERS_PER_SM, 1)
         self.all_warps = launch.blocks * launch.warps
         spilled = launch.spilled_bytes / REGISTER_BYTES * self.all_warps
         self.spills = spilled * (2 + constants.spill_accesses * (launch.main_loop_trips - 1))
@@ -168,19 +146,20 @@ class _Wave:
         one_warp = issuing / self.warps_a_scheduler
         core = self.with_waits(issuing, one_warp, short)
         fetching = waits.prefetched_trips * round_trip
-        busy = _norm((core, l1, fetching), constants.pipe_overlap)
+        busy = norm((core, l1, fetching), constants.pipe_overlap)
         # Barriers keep a block's warps in step, so that they all wait at once.
         apart = self.resident if waits.barriers else max(self.resident, self.warps_a_scheduler)
         alone = self.with_waits(max(issuing / apart, one_warp), one_warp, short)
-        on_sm = self.with_waits(busy, _norm((alone, l1 / apart, fetching), constants.pipe_overlap), long)
-        memory = max(shared_out["l2"], shared_out["dram"])
-        total = _norm((on_sm, memory, shared_out["blocks"]), constants.memory_overlap)
+        on_sm = self.with_waits(busy, norm((alone, l1 / apart, fetching), constants.pipe_overlap), long)
+        # Memory runs at its full rate only under a long queue, which a thread's round trips interrupt.
+        memory = max(shared_out["l2"], shared_out["dram"]) + waits.global_trips * round_trip + fetching
+        total = norm((on_sm, memory, shared_out["blocks"]), constants.memory_overlap)
         latency = max(short + long, fetching)
         return total, {**pipes, "l1": l1, **shared_out, "latency": latency}
 
     def with_waits(self, busy: float, own: float, waits: float) -> float:
         """Of `busy`, one worker does `own`. While it waits, the others can do the rest."""
-        return own + _norm((max(busy - own, 0), waits), self.constants.wait_overlap)
+        return own + norm((max(busy - own, 0), waits), self.constants.wait_overlap)
 
     def pipes(self) -> dict[str, float]:
         launch, rates = self.launch, lanes(self.target)
@@ -229,7 +208,3 @@ class _Wave:
         awaited = sum(flow.l2 for flow in launch.flows if flow.writes or not launch.waits.prefetched_trips)
         memory = launch.waits.global_trips * self.round_trip() + awaited / launch.blocks / SM_BYTES_PER_CYCLE
         return memory + launch.waits.barriers * constants.barrier_latency + constants.block_latency
-
-
-def _norm(values: Iterable[float], exponent: float) -> float:
-    return float(sum(value**exponent for value in values) ** (1 / exponent))

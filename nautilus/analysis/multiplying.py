@@ -21,7 +21,7 @@ class Multiplying:
     by_warpgroups: bool
     warps: int  # that multiply; a producer does not
     tiles_ahead: int  # that may be on their way to shared memory while one is multiplied
-    fill_wavefronts: float  # of the copy engine, in shared memory
+    box_rows: float  # that the copy engine moves
     end_instructions: float
     end_sectors: float  # that the threads store themselves
     busiest: float  # in a persistent grid, the most tiles that a block takes, over the mean
@@ -45,12 +45,12 @@ def count_multiplying(
     steps = [site.statement for site in sites]
     consumers = (step.roles[0].threads // sampler.warp_size for step in steps if isinstance(step, Roles))
     stores = (x for x in accesses if x.writes and not x.access.by_engine and x.access.site in ends)
-    fills = (x for x in accesses if x.writes and x.access.by_engine)
+    boxes = (x for x in accesses if x.scope == "global" and x.access.by_engine)
     return Multiplying(
         by_warpgroups=any(isinstance(step, GroupMultiply) for step in steps),
         warps=next(consumers, sampler.warps),
         tiles_ahead=max(1, *map(_tiles_ahead, sites)),
-        fill_wavefronts=sum(x.wavefronts for x in fills) / blocks,
+        box_rows=sum(x.requests for x in boxes) / blocks,
         end_instructions=sampler.warps * sum(x for pipe, x in by_pipe.items() if pipe not in TENSOR_PIPES),
         end_sectors=sum(x.sectors for x in stores) / blocks,
         busiest=max((math.ceil(mean) / mean for mean in rounds.values()), default=1),
