@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from nautilus.auto.chains import LONGEST_KEPT_ROW, WIDEST, find_endings
 from nautilus.auto.options import Options
 from nautilus.auto.relations import contraction_before, may_join, readers_of
-from nautilus.auto.structure import Contraction, hidden_groups, is_slow, size
+from nautilus.auto.structure import Contraction, hidden_columns, hidden_groups, is_slow, size
 from nautilus.errors import ScheduleError
 from nautilus.ir import dtypes, expr
 from nautilus.schedule import Schedule, Stage
@@ -24,7 +24,7 @@ _GLANCE = 32  # times fewer elements than there are
 
 def simplify(schedule: Schedule, options: Options) -> None:
     _tidy(schedule, options)
-    while _regroup(schedule):
+    while _regroup(schedule) or (not options.strict and _sum_in_two_steps(schedule)):
         _tidy(schedule, options)
 
 
@@ -57,6 +57,15 @@ def _regroup(schedule: Schedule) -> bool:
                 schedule.regroup(name, own, factor)
             if alike:
                 return True
+    return False
+
+
+def _sum_in_two_steps(schedule: Schedule) -> bool:
+    """A sum over several axes that would be a contraction if it kept one, as a quadratic form would."""
+    for stage, formula in schedule.expanded().items():
+        if axis := hidden_columns(formula):
+            schedule.rfactor(stage, axis, factor_axis=-1)
+            return True
     return False
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
@@ -14,6 +14,7 @@ from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
 
 _LEAST_REUSE = 4  # below this, tiles in shared memory save too little
+_AMPLE_REUSE = 16  # enough to pay for a further stage
 _FAR = 8  # elements; a stride of as many leaves its sector
 
 
@@ -64,6 +65,19 @@ def hidden_groups(formula: Formula) -> tuple[Var, int] | None:
             assert isinstance(axis, Var)
             if axis.extent % atom.divisor == 0 and Contraction.of(formula.in_digits(axis, atom.divisor)):
                 return axis, atom.divisor
+    return None
+
+
+def hidden_columns(formula: Formula) -> Var | None:
+    """A summed axis that would make a contraction if it were kept, no larger than one of its operands."""
+    if formula.combiner != "add" or Contraction.of(formula):
+        return None
+    largest = max((load.source.size for load in formula.loads if isinstance(load.source, Tensor)), default=0)
+    for axis in reversed(formula.reduce_axes):
+        rest = tuple(other for other in formula.reduce_axes if other is not axis)
+        found = Contraction.of(kept := replace(formula, axes=(*formula.axes, axis), reduce_axes=rest))
+        if found and min(found.shape) >= _AMPLE_REUSE and size(kept.axes) <= largest:
+            return axis
     return None
 
 

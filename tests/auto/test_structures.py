@@ -112,3 +112,8 @@ def test_a_correlation_at_few_lags_is_split(monkeypatch):
     text = "X: float32[1250]\nR: float32[131]\nR[l] = sum(X[t] * X[t + l] for t in range(1103))"
     space, _, launches = checked(text, rows=4, spacing=32, taps=9, parts=2)
     assert (rules(space), len(launches)) == ([FilterRule], 2)
+
+
+def test_a_quadratic_form_is_a_product_and_a_sum():
+    _, schedule, _ = checked("X: float32[37, 19]\nA: float32[19, 19]\nq[b] += X[b, i] * A[i, j] * X[b, j]")
+    assert "cache_operands" in schedule.to_python()

@@ -41,7 +41,8 @@ def rfactor(schedule: Schedule, tensor: StageRef, axis: LoopRef, factor_axis: in
         if leaf.reduces and (claim := stage.claim_on(leaf)):
             raise ScheduleError(claim, "Apply rfactor before that, and schedule the stage that it returns.")
     extents = stage.tree.extents(var.extent for var in formula.axes + formula.reduce_axes)
-    resolved = stage.tree.resolve(extents, lambda leaf, extent: Var(leaf.name, extent))
+    # A loop that was not cut keeps its axis, which is the same one in every replay.
+    resolved = stage.tree.resolve(extents, lambda leaf, extent: leaf.axis or Var(leaf.name, extent))
     values = zip(formula.reduce_axes, stage.reduce_axis, strict=True)
     inner = formula.at({var: resolved.values[root] for var, root in values})
     inside = [condition for parent, condition in resolved.overshoots.items() if parent.reduces]
