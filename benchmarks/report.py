@@ -13,14 +13,6 @@ HEADINGS = (
 )  # fmt: skip
 
 
-def early_share(result: dict[str, Any]) -> str:
-    """The best speed after 64 trials, as a share of the best after all."""
-    best_after = result.get("best_after", {})
-    return (
-        f"{min(best_after.values()) / best_after['64']:.3f}" if best_after and result["trials"] > 64 else ""
-    )
-
-
 def cells(name: str, result: dict[str, Any]) -> list[str]:
     def time(key: str) -> str:
         return f"{result[key]:,.{1 if result[key] < 100 else 0}f}" if key in result else ""
@@ -40,7 +32,7 @@ def cells(name: str, result: dict[str, Any]) -> list[str]:
         *map(time, ("eager_us", "numpy_us", "host_us")),
         str(result["trials"]),
         f"{result['tuning_s']:.0f}",
-        early_share(result),
+        f"{result['first_64']:.3f}" if "first_64" in result else "",
     ]
 
 

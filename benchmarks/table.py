@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -35,27 +36,45 @@ from benchmarks import report
 from benchmarks.rows import ROWS, Row
 from nautilus import analysis, emulate, lang, runtime, tuning
 from nautilus.ir import dtypes
-from nautilus.ir.tensor import Tensor
+from nautilus.ir.tensor import Program, Tensor
+from nautilus.schedule import Schedule
+
+Result = dict[str, Any]
+COUNTED_TRIALS, EARLY_TRIALS = 256, 64
 
 
-def tune(row: Row, home: Path, trials: int) -> tuple[dict[str, Any], float]:
-    """What `nautilusc tune` reports, and the seconds that the whole command took."""
-    command = [
-        sys.executable,
-        "-m",
-        "nautilus",
-        "tune",
-        f"sample_ops/{row.operator}.nt",
-        "--json",
-        *row.flags,
-    ]
-    command += [f"--trials={trials}", *(f"--size={name}={size}" for name, size in row.sizes.items())]
-    began = time.monotonic()
+def run_tuner(row: Row, home: Path, trials: int) -> int:
+    """The number of the run."""
+    command = [sys.executable, "-m", "nautilus", "tune", f"sample_ops/{row.operator}.nt", "--json"]
+    command += [f"--trials={trials}", *row.flags, *(f"--size={name}={n}" for name, n in row.sizes.items())]
     environment = os.environ | {"NAUTILUS_HOME": str(home)}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
     if done.returncode:
         raise nt.NautilusError(f"Tuning failed: {(done.stdout + done.stderr)[-1500:]}")
-    return json.loads(done.stdout), time.monotonic() - began
+    return json.loads(done.stdout)["run"]
+
+
+def tune(row: Row, program: Program, trials: int, keep: Path | None) -> tuple[Schedule, Result]:
+    """Trials beyond the counted ones only show what a longer search would have found."""
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
+        number = run_tuner(row, Path(folder), trials)
+        seconds, store = time.monotonic() - began, tuning.Store(Path(folder))
+        run, tried = store.run(number), store.trials(number)
+        assert run.best_trial and run.timing == "measured"
+        if keep:
+            keep.mkdir(parents=True, exist_ok=True)
+            name = re.sub("[^A-Za-z0-9]+", "_", row.name)
+            (keep / f"{name}.json").write_bytes(tuning.dump_run(store, number))
+        times = [trial.time_us or math.inf for trial in tried]
+        winner = tried[run.best_trial - 1]
+        if winner.number > COUNTED_TRIALS:
+            winner = tried[times.index(min(times[:COUNTED_TRIALS]))]
+        result = {"gpu": run.gpu, "trials": run.trials, "tuning_s": seconds, "knobs": winner.knobs}
+        result["outcomes"] = Counter(trial.status for trial in tried)
+        if trials > COUNTED_TRIALS:
+            result["first_64"] = min(times) / min(times[:EARLY_TRIALS])
+        return tuning.replay(run.problem, store.trace(number, winner.number), program), result
 
 
 def random_input(tensor: Tensor) -> torch.Tensor:
@@ -88,27 +107,15 @@ def host_us(launch: Callable[[], object], calls: int) -> float:
     return float(np.median(samples)) * 1e6
 
 
-def measure(row: Row, trials: int, keep: Path | None) -> dict[str, Any]:
+def measure(row: Row, trials: int, keep: Path | None) -> Result:
     tf32 = "--tf32" in row.flags
     torch.backends.cuda.matmul.allow_tf32 = tf32
     program = lang.read_program(ROOT / "sample_ops" / f"{row.operator}.nt", row.sizes)
     inputs = [random_input(tensor) for tensor in program.inputs]
     on_host = [to_numpy(array) for array in inputs]
-    with tempfile.TemporaryDirectory() as home, ThreadPoolExecutor(1) as meanwhile:
+    with ThreadPoolExecutor(1) as meanwhile:
         expectations = meanwhile.submit(emulate.expect, program, on_host, tf32=tf32)
-        outcome, seconds = tune(row, Path(home), trials)
-        store = tuning.Store(Path(home))
-        run = store.run(outcome["run"])
-        assert run.best_trial and run.timing == "measured"
-        schedule = tuning.replay(run.problem, store.trace(run.id, run.best_trial), program)
-        tried = store.trials(run.id)
-        knobs = tried[run.best_trial - 1].knobs
-        progress = {count: min(t.time_us or math.inf for t in tried[:count]) for count in (64, trials)}
-        if keep:
-            keep.mkdir(parents=True, exist_ok=True)
-            (keep / f"{re.sub('[^A-Za-z0-9]+', '_', row.name)}.json").write_bytes(
-                tuning.dump_run(store, run.id)
-            )
+        schedule, result = tune(row, program, trials, keep)
 
     kernel = nt.build(schedule, program.args)
     outputs = [random_input(tensor).fill_(float("nan")) for tensor in program.outputs]
@@ -117,10 +124,9 @@ def measure(row: Row, trials: int, keep: Path | None) -> dict[str, Any]:
     check(outputs, expectations.result())
 
     work = analysis.workload(program)
-    result: dict[str, Any] = {"flops": work.flops, "bytes": work.least_bytes, "knobs": knobs, "gpu": run.gpu}
-    result |= {"trials": run.trials, "tuning_s": seconds, "best_after": progress}
+    result |= {"flops": work.flops, "bytes": work.least_bytes}
     in_turn = itertools.cycle([[*inputs, *outputs], [*inputs, *map(torch.empty_like, outputs)]])
-    result["host_us"] = host_us(lambda: kernel(*next(in_turn)), 200 if (run.best_us or 0) < 500 else 40)
+    result["host_us"] = host_us(lambda: kernel(*next(in_turn)), 60)
     if peer := row.peer_function():
         peer(*inputs)
         result["us"], result["peer_us"] = (
@@ -145,7 +151,7 @@ def measure(row: Row, trials: int, keep: Path | None) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help="groups, operators or rows; by default all that are missing")
-    parser.add_argument("--trials", type=int, default=256)
+    parser.add_argument("--trials", type=int, default=COUNTED_TRIALS)
     parser.add_argument("--results", type=Path, default=report.RESULTS)
     parser.add_argument("--keep-runs", type=Path, help="a folder for each row's run file")
     options = parser.parse_args()
