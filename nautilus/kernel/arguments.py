@@ -9,24 +9,23 @@ import numpy as np
 from nautilus.errors import ArgumentError
 from nautilus.ir import dtypes
 from nautilus.ir.tensor import Program, Tensor
-from nautilus.runtime.arrays import CUPY, HOST, NUMPY, Facts, Library, library_of
+from nautilus.runtime.arrays import CUPY, HOST, NUMPY, Facts, Library, facts_of, library_of, type_name
 
 ALIGNMENT = 16
 _REMEMBERED_CALLS = 256
-_Seen = tuple[tuple[Library, Facts], ...]
 
 
 class Call(NamedTuple):
     library: Library  # of the first array that is on a GPU, else NumPy
     device: int
-    pointers: list[int]
+    pointers: tuple[int, ...]
     indirect: list[int]  # the positions of the arrays that the kernel cannot use where they are
 
 
 class Signature:
     def __init__(self, program: Program) -> None:
         self.args, self.inputs, self.outputs = program.args, program.inputs, program.outputs
-        self._passed: dict[_Seen, Call] = {}  # a loop comes back to the same few addresses
+        self._passed: dict[tuple[Facts, ...], Call] = {}  # a loop comes back to the same few addresses
         sizes = [tensor.nbytes for tensor in self.args]
         self._must_be_apart = [
             (output, sizes[output], other, sizes[other])
@@ -38,32 +37,31 @@ class Signature:
 
     def check(self, arrays: Sequence[Any]) -> Call:
         """`arrays` stand for all the arguments, or for the inputs alone."""
-        tensors = self.args if len(arrays) == len(self.args) else self.inputs
-        if len(arrays) != len(tensors):
-            raise self._wrong_count(len(arrays))
-        inspected = []
-        for tensor, array in zip(tensors, arrays, strict=False):
-            library = library_of(array, tensor.name)
-            inspected.append((library, library.inspect(array)))
-        if call := self._passed.get(seen := tuple(inspected)):
-            return call
-        call = self._examine(tensors, arrays, seen)
+        try:
+            return self._passed[facts_of(arrays)]
+        except KeyError:
+            pass
+        call = self._examine(arrays)
         if not call.indirect:  # else the verdict rests on strides too
             if len(self._passed) >= _REMEMBERED_CALLS:
                 self._passed.clear()
-            self._passed[seen] = call
+            self._passed[facts_of(arrays)] = call
         return call
 
-    def _examine(self, tensors: Sequence[Tensor], arrays: Sequence[Any], seen: _Seen) -> Call:
+    def _examine(self, arrays: Sequence[Any]) -> Call:
+        tensors = self.args if len(arrays) == len(self.args) else self.inputs
+        if len(arrays) != len(tensors):
+            raise self._wrong_count(len(arrays))
         main: Library = NUMPY if arrays else CUPY
         pointers: list[int] = []
         main_device, indirect = HOST, []
-        for tensor, array, (library, facts) in zip(tensors, arrays, seen, strict=True):
-            shape, dtype, device, pointer, contiguous = facts
+        for tensor, array in zip(tensors, arrays, strict=True):
+            library = library_of(array, tensor.name)
+            shape, dtype, device, pointer, contiguous = library.inspect(array)
             if shape != tensor.shape:
                 raise ArgumentError(f"{tensor.name} must have shape {tensor.shape}, not {tuple(shape)}.")
-            if dtype != tensor.dtype:
-                raise ArgumentError(f"{tensor.name} must be {tensor.dtype}, not {dtype}.")
+            if type_name(dtype) != tensor.dtype:
+                raise ArgumentError(f"{tensor.name} must be {tensor.dtype}, not {type_name(dtype)}.")
             if device == HOST or not contiguous or pointer % ALIGNMENT:
                 _check_view(tensor, array, library, device)
                 indirect.append(len(pointers))
@@ -74,7 +72,7 @@ class Signature:
             pointers.append(pointer)
         if tensors is self.args:
             self._check_apart(arrays, pointers, indirect)
-        return Call(main, main_device, pointers, indirect)
+        return Call(main, main_device, tuple(pointers), indirect)
 
     def with_outputs(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """In the order of the arguments, in which inputs need not come first."""

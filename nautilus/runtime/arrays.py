@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -14,8 +15,9 @@ from nautilus.runtime.device import DeviceArray, device_errors, load_cupy, worki
 
 HOST = -1
 
-# Shape, type, device, address, and whether it is contiguous. A plain tuple, since every call makes several.
-Facts = tuple[tuple[int, ...], str, int, int, bool]
+# Shape, the library's own object for the type, device, address, and whether it is contiguous.
+# A plain tuple, since every call makes several.
+Facts = tuple[tuple[int, ...], object, int, int, bool]
 
 
 class Library(ABC):
@@ -46,7 +48,7 @@ class Library(ABC):
 class NumPy(Library):
     def inspect(self, array: Any) -> Facts:
         address = array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else 0
-        return array.shape, _type_name(array.dtype), HOST, address, array.flags.c_contiguous
+        return array.shape, array.dtype, HOST, address, array.flags.c_contiguous
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
         try:
@@ -65,7 +67,7 @@ class NumPy(Library):
 class CuPy(Library):
     def inspect(self, array: Any) -> Facts:
         memory = array.data
-        return array.shape, _type_name(array.dtype), memory.device_id, memory.ptr, array.flags.c_contiguous
+        return array.shape, array.dtype, memory.device_id, memory.ptr, array.flags.c_contiguous
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
         with device_errors(), load_cupy().cuda.Device(device):
@@ -88,7 +90,7 @@ class PyTorch(Library):
 
     def inspect(self, array: Any) -> Facts:
         device = array.get_device() if array.is_cuda else HOST
-        return array.shape, _type_name(array.dtype), device, array.data_ptr(), array.is_contiguous()
+        return array.shape, array.dtype, device, array.data_ptr(), array.is_contiguous()
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
         return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=f"cuda:{device}")
@@ -137,6 +139,16 @@ def library_of(array: object, name: str) -> Library:
     return library
 
 
+def facts_of(arrays: Sequence[Any]) -> tuple[Facts, ...]:
+    """Raises KeyError for a class of array that `library_of` has not met."""
+    return tuple([_LIBRARIES[type(array)].inspect(array) for array in arrays])
+
+
+@cache
+def type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def stream_handle(stream: Any) -> int:
     for attribute in ("ptr", "cuda_stream"):
         if isinstance(handle := getattr(stream, attribute, None), int):
@@ -144,8 +156,3 @@ def stream_handle(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     raise ArgumentError(f"stream must be a CuPy or PyTorch stream, not {type(stream).__name__}.")
-
-
-@cache
-def _type_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -1,9 +1,9 @@
 """Loads machine code and launches it. A `Plan` is all that this needs of the IR, and it pickles."""
 
-import ctypes
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from nautilus.errors import DeviceError
@@ -107,10 +107,9 @@ class Executable:
                 function = self._module.get_function(launch.symbol).ptr
                 most_shared = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 cuda.driver.funcSetAttribute(function, most_shared, launch.shared_bytes)
-                shape = (function, *launch.grid, *launch.block, launch.shared_bytes)
-                self._launches.append(
-                    (shape, self._parameters.addresses(launch.parameters, launch.tensor_maps))
-                )
+                shape = (*launch.grid, *launch.block, launch.shared_bytes)
+                table = self._parameters.table(launch.parameters, launch.tensor_maps)
+                self._launches.append((partial(cuda.driver.launchKernel, function, *shape), table))
 
     def launch(self, pointers: Sequence[int], stream: int | None = None) -> None:
         """Queues the launches on a stream's handle, by default CuPy's current one. Checks nothing."""
@@ -137,8 +136,8 @@ class Executable:
 
     def _queue(self, pointers: Pointers, stream: int) -> None:
         self._parameters.fill(pointers)
-        for shape, addresses in self._launches:
-            self._cuda.driver.launchKernel(*shape, stream, ctypes.addressof(addresses), 0)
+        for launch, table in self._launches:
+            launch(stream, table, 0)
 
     def _graph(self, pointers: Pointers, stream: int) -> Any:
         """The launches on these addresses as one CUDA graph, which costs the host no more than one launch."""

@@ -27,16 +27,16 @@ class Parameters:
         self._maps = list(dict.fromkeys(maps))
         self._encoders = [(at, lru_cache(_REMEMBERED)(partial(_encode, fields))) for at, fields in self._maps]
         self._block = _aligned(len(self._maps) * _MAP_BYTES + pointer_count * _POINTER_BYTES)
+        self._tables: list[ctypes.Array[ctypes.c_uint64]] = []
         self._packed = lru_cache(_REMEMBERED)(self._pack)
 
-    def addresses(
-        self, places: Sequence[int], maps: Sequence[tuple[int, MapFields]]
-    ) -> ctypes.Array[ctypes.c_uint64]:
-        """What CUDA takes for a launch with these pointers, followed by these maps."""
+    def table(self, places: Sequence[int], maps: Sequence[tuple[int, MapFields]]) -> int:
+        """The address of what CUDA takes for a launch with these pointers, followed by these maps."""
         start = ctypes.addressof(self._block)
         addresses = [start + len(self._maps) * _MAP_BYTES + place * _POINTER_BYTES for place in places]
         addresses += [start + self._maps.index(each) * _MAP_BYTES for each in maps]
-        return (ctypes.c_uint64 * len(addresses))(*addresses)
+        self._tables.append((ctypes.c_uint64 * len(addresses))(*addresses))
+        return ctypes.addressof(self._tables[-1])
 
     def fill(self, pointers: Pointers) -> None:
         self._block.raw = self._packed(pointers)

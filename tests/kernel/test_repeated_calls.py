@@ -37,5 +37,5 @@ def test_a_call_that_passed_vouches_for_no_other(monkeypatch, other, complaint):
     assert signature.check([OnGpu(16), OnGpu(32)]) is first
     with pytest.raises(ArgumentError, match=complaint):
         signature.check([OnGpu(16), other])
-    assert signature.check([OnGpu(16), OnGpu(48)]).pointers == [16, 48]
+    assert signature.check([OnGpu(16), OnGpu(48)]).pointers == (16, 48)
     assert signature.check([OnGpu(16), OnGpu(32)]) is first

@@ -1,6 +1,8 @@
 import ctypes
 import pickle
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -40,7 +42,7 @@ def test_an_address_is_encoded_once_and_recalled(monkeypatch):
 
     monkeypatch.setattr(parameters, "load_driver", lambda: SimpleNamespace(cuTensorMapEncodeTiled=encode))
     block = parameters.Parameters(2, [(1, FIELDS), (1, FIELDS)])
-    second, first, tensor_map = block.addresses([1, 0], [(1, FIELDS)])
+    second, first, tensor_map = (ctypes.c_uint64 * 3).from_address(block.table([1, 0], [(1, FIELDS)]))
     assert tensor_map % 64 == 0
     for pointers in ((80, 16), (80, 32), (96, 16), (80, 32)):
         block.fill(pointers)
@@ -68,3 +70,21 @@ def test_another_gpu_runs_the_kernel_or_says_what_it_lacks(case, gpu, lack, monk
             runtime.host_for(module, H100, 0)
     else:
         assert runtime.host_for(module, H100, 0).name == gpu
+
+
+def test_a_launch_hands_the_driver_its_shape_stream_pointers_and_maps(monkeypatch):
+    cupy, plan = MagicMock(), plan_for("producer")
+    cupy.cuda.runtime.getDevice.return_value = 0
+    monkeypatch.setattr(executable, "load_cupy", lambda: cupy)
+    for name in ("device_errors", "outside_capture"):
+        monkeypatch.setattr(executable, name, nullcontext)
+    monkeypatch.setattr(parameters, "_encode", lambda fields, pointer: pointer.to_bytes(128, "little"))
+    loaded, pointers = runtime.Executable(b"", plan), (16, 32, 48)
+    loaded.launch(pointers, stream=7)
+
+    (launch,) = plan.launches
+    _, *shape, stream, table, extra = cupy.cuda.driver.launchKernel.call_args.args
+    assert (shape, stream, extra) == ([*launch.grid, *launch.block, launch.shared_bytes], 7, 0)
+    places = [*launch.parameters, *(place for place, _ in launch.tensor_maps)]
+    addresses = (ctypes.c_uint64 * len(places)).from_address(table)
+    assert [ctypes.c_uint64.from_address(at).value for at in addresses] == [pointers[at] for at in places]
