@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -57,9 +58,9 @@ class Crew:
             self._expected = self._attempting.submit(self._expect, long_sums=False)
             self._expect_of_long_sums = cache(partial(self._expect, long_sums=True))
 
-    def assess(self, points: list[Knobs]) -> list[Draft | str]:
-        """A draft for each, or the reason why it is refused."""
-        return list(self._assessing.map(self._assess, points))
+    def assess(self, points: list[Knobs]) -> Iterator[Draft | str]:
+        """Starts at once, and yields a draft for each, or the reason why it is refused."""
+        return self._assessing.map(self._assess, points)
 
     def attempt(self, draft: Draft, source: TrialSource, best: Trial | None) -> Future[Outcome]:
         """Raises only what is no fault of the candidate's, such as inputs that do not fit the GPU."""

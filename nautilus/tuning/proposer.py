@@ -3,6 +3,7 @@
 Two searches of the same strategy hear of every trial. The scout holds a pool of points that grows by the
 neighbours of the best and by fresh samples, and nominates a shortlist from knobs and features alone. Only
 those are lowered and estimated. The chooser holds the legal ones, with the cost model's times as its prior.
+A round's nominees are assessed during the round before, so that the compilers need not wait.
 """
 
 from __future__ import annotations
@@ -24,8 +25,8 @@ _PATIENCE = 200  # nominees in a row that are illegal or repeats, before the spa
 
 
 class Proposer:
-    def __init__(self, space: Space, plan: Plan, assess: Callable[[list[Knobs]], list[Draft]]) -> None:
-        """`assess` gives a draft for each of the points that is legal."""
+    def __init__(self, space: Space, plan: Plan, assess: Callable[[list[Knobs]], Iterable[Draft]]) -> None:
+        """`assess` sets to work at once. Its result yields a draft for each of the points that is legal."""
         self._space, self._plan, self._assess = space, plan, assess
         self._scout, self._chooser = (create_search(plan.strategy, plan.seed) for _ in range(2))
         # The other strategies are yardsticks, so they get no help from the cost model or from earlier runs.
@@ -35,6 +36,7 @@ class Proposer:
         self._timed: list[tuple[float, Knobs]] = []
         self._expanded: set[str] = set()
         self._samplings = 0
+        self._waiting: tuple[list[Knobs], Iterable[Draft]] | None = None  # points that are being assessed
 
     def begin(self, earlier: Sequence[Trial], hints: Iterable[Knobs]) -> list[Draft]:
         """Takes up the run's earlier trials. Gives the drafts of `hints`, which did well on other shapes."""
@@ -47,23 +49,28 @@ class Proposer:
         self._samplings = len(earlier)
         if not self._guided:
             return []
-        warm = self._admit([point for hint in hints for point in self._mended(self._adapted(hint))])
+        self._submit([point for hint in hints for point in self._mended(self._adapted(hint))])
+        warm = self._admit()
         for draft in warm:
             self._chooser.withdraw(draft.knobs)
-        self._admit([*self._space.starts(), *self._sample(min(_FIRST_SAMPLES, self._plan.trials))])
+        self._submit([*self._space.starts(), *self._sample(min(_FIRST_SAMPLES, self._plan.trials))])
         return warm
 
-    def prepare(self) -> None:
+    def prepare(self, count: int) -> None:
+        """Does now what can be done ahead of proposing `count` more."""
         self._chooser.prepare()
+        if self._guided and self._timed and not self._waiting:
+            self._nominate(count)
 
     def propose(self, count: int) -> list[Draft]:
         """Fewer than `count` where the space is spent."""
-        if self._timed or not self._guided:
-            self._scout_for(count)
+        if not self._waiting and (self._timed or not self._guided):
+            self._nominate(count)
+        self._admit()
         fruitless = 0
         while self._chooser.untried < count and fruitless < _PATIENCE:
-            nominated, admitted = self._scout_for(count)
-            fruitless = 0 if admitted else fruitless + (nominated or _PATIENCE // 4)
+            nominated = self._nominate(count)
+            fruitless = 0 if self._admit() else fruitless + (nominated or _PATIENCE // 4)
         return [self._drafts.pop(key_of(knobs)) for knobs in self._chooser.ask(count)]
 
     def tell(self, trial: Trial) -> None:
@@ -74,8 +81,8 @@ class Proposer:
             if trial.time_us is not None:
                 self._timed.append((trial.time_us, trial.knobs))
 
-    def _scout_for(self, count: int) -> tuple[int, int]:
-        """How many points it nominated, and how many of those were legal and new."""
+    def _nominate(self, count: int) -> int:
+        """Submits a shortlist for `count` trials, and gives its length."""
         wanted = count * (_SHORTLIST_FACTOR if self._guided else 1)
         self._add_to_pool(self._sample(max(_SAMPLES_A_ROUND, wanted - self._scout.untried)))
         if self._plan.strategy != "random":
@@ -87,7 +94,8 @@ class Proposer:
                     self._expanded.add(key_of(point))
                     self._add_to_pool(self._space.neighbours(point))
         nominees = [dict(nominee) for nominee in self._scout.ask(wanted)]
-        return len(nominees), len(self._admit(nominees))
+        self._submit(nominees)
+        return len(nominees)
 
     def _sample(self, count: int) -> list[Knobs]:
         self._samplings += 1
@@ -98,11 +106,16 @@ class Proposer:
         features = [self._space.features(point) for point in new]
         self._scout.add(new, features, [each.get("guess") for each in features])
 
-    def _admit(self, points: list[Knobs]) -> list[Draft]:
-        """Hands the chooser those that are legal and whose code is new."""
+    def _submit(self, points: list[Knobs]) -> None:
         distinct = {key_of(point): point for point in points if point not in self._chooser}
-        admitted = []
-        for draft in self._assess(list(distinct.values())):
+        self._waiting = points, self._assess(list(distinct.values()))
+
+    def _admit(self) -> list[Draft]:
+        """Waits for the submitted points, and hands the chooser the legal ones whose code is new."""
+        if self._waiting is None:
+            return []
+        (points, drafts), self._waiting, admitted = self._waiting, None, []
+        for draft in drafts:
             if draft.digest not in self._digests:
                 self._digests.add(draft.digest)
                 self._drafts[key_of(draft.knobs)] = draft

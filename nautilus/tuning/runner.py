@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from nautilus.tuning.crew import FAILURES, Crew, Limits, Outcome
 from nautilus.tuning.problem import options_of, program_of, target_of
 from nautilus.tuning.proposer import Proposer
 from nautilus.tuning.recall import hints_for
-from nautilus.tuning.records import Finalist, Knobs, Run, RunStatus, Trial, TrialSource, without_numbers
+from nautilus.tuning.records import Finalist, Run, RunStatus, Trial, TrialSource, without_numbers
 from nautilus.tuning.site import LocalSite, Site
 from nautilus.tuning.store import Store
 from nautilus.tuning.workshop import Binary, Draft
@@ -138,8 +138,10 @@ class _Runner:
         if plan.hand_written is not None and all(trial.source != "hand-written" for trial in self._trials):
             self._launch([Draft({}, plan.hand_written)], "hand-written")
         space = Space(program_of(problem).outputs, target_of(problem), options_of(problem))
-        proposer = Proposer(space, plan, self._assess)
+        proposer = Proposer(space, plan, lambda points: self._legal(self._crew.assess(points)))
         self._launch(proposer.begin(self._trials, hints_for(self._store, self._run)), "warm start")
+        if self._unplanned > self._slots:  # while the workers are still starting
+            proposer.prepare(self._batch)
 
         spent = False
         while self._run.trials < plan.trials and not self._hopeless():
@@ -151,7 +153,7 @@ class _Runner:
                 spent = len(drafts) < count
                 self._launch(drafts, "search")
                 if self._unplanned and not spent:
-                    proposer.prepare()
+                    proposer.prepare(min(self._batch, self._unplanned))
             if not self._in_flight:
                 return "Every candidate of the space has been tried."
             for outcome in self._outcomes():
@@ -162,14 +164,16 @@ class _Runner:
     def _unplanned(self) -> int:
         return max(0, self._run.plan.trials - self._run.trials - len(self._in_flight))
 
-    def _assess(self, points: list[Knobs]) -> list[Draft]:
-        answers = self._crew.assess(points)
-        for reason in (answer for answer in answers if isinstance(answer, str)):
-            alike = (known for known in self._refusals if without_numbers(known) == without_numbers(reason))
-            example = next(alike, reason)
+    def _legal(self, answers: Iterable[Draft | str]) -> Iterator[Draft]:
+        """Counts the refusals."""
+        for answer in answers:
+            if isinstance(answer, Draft):
+                yield answer
+                continue
+            alike = (known for known in self._refusals if without_numbers(known) == without_numbers(answer))
+            example = next(alike, answer)
             self._refusals[example] = self._refusals.get(example, 0) + 1
         self.save()
-        return [answer for answer in answers if isinstance(answer, Draft)]
 
     def _launch(self, drafts: list[Draft], source: TrialSource) -> None:
         best = self._trials[self._run.best_trial - 1] if self._run.best_trial else None
