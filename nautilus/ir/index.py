@@ -14,11 +14,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from nautilus.ir.node import Expr, Node
 
 INT32_MAX = 2**31 - 1
+_REMEMBERED = 1024  # divisions; a lowering asks for the same few again and again
 _SERIALS = itertools.count()
 
 
@@ -33,7 +35,8 @@ class Arithmetic:
         if not isinstance(other, Arithmetic) and not hasattr(other, "__index__"):
             return NotImplemented  # a value of the front end, which knows what to do with an axis
         left, right = index(self), index(other)
-        return linear((*left.terms, *right.terms), left.offset + right.offset)
+        terms, offset = left.terms + right.terms, left.offset + right.offset
+        return linear(terms, offset) if left.terms and right.terms else Index(terms, offset)
 
     def __mul__(self, factor: int) -> Index:
         if not hasattr(factor, "__index__"):
@@ -360,6 +363,7 @@ def _common_digit(x: Index, n: int) -> tuple[int, Index, Index] | None:
     return None
 
 
+@lru_cache(_REMEMBERED)
 def _quotient(x: Index, n: int) -> Index:
     if n == 1:
         return x
@@ -378,6 +382,7 @@ def _quotient(x: Index, n: int) -> Index:
     return whole + Quotient(rest, n)
 
 
+@lru_cache(_REMEMBERED)
 def _remainder(x: Index, n: int) -> Index:
     _, rest = separate(x, n)  # (a * n + b) % n = b % n
     if rest.lo // n == rest.hi // n:

@@ -104,7 +104,10 @@ class _Cover:
         """One expression, in the outer variables and new axes, that can take every value of `subscripts`."""
         fixed = [at.part(self.is_outer) for at in subscripts]
         moving = [at.part(self.is_inner) + at.offset for at in subscripts]
-        mixed = [(at - still - move).terms for at, still, move in zip(subscripts, fixed, moving, strict=True)]
+        mixed = [
+            [term for term in at.terms if term not in still.terms + move.terms]
+            for at, still, move in zip(subscripts, fixed, moving, strict=True)
+        ]
         outlines = {
             tuple((type(atom), getattr(atom, "divisor", 0), w) for atom, w in terms) for terms in mixed
         }
