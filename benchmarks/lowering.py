@@ -3,9 +3,12 @@
 python benchmarks/lowering.py
 """
 
+import itertools
+import math
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -21,7 +24,7 @@ from nautilus.target import cuda
 
 TARGET = cuda("h100")
 MOST_MILLISECONDS, MOST_GROWTH = 100, 1.5
-CANDIDATES, REPEATS, SCALE = 7, 2, 16
+CANDIDATES, REPEATS, SCALE = 7, 5, 16
 
 # Each sample, with the sizes that are made larger.
 OPERATORS = {
@@ -37,14 +40,15 @@ OPERATORS = {
 }
 
 
-def milliseconds(program: Program, space: Space, point: Point) -> float:
-    """The same steps, replayed on `program` and lowered. Processor time, so that other jobs do not count."""
-    steps, times = space.schedule(point).to_json(), []
-    for _ in range(REPEATS):
+def milliseconds(programs: Sequence[Program], space: Space, point: Point) -> list[float]:
+    """The same steps, replayed on each program and lowered. In processor time, so that other jobs do not
+    count, and in alternation, since a shared machine's speed drifts."""
+    steps, best = space.schedule(point).to_json(), [math.inf] * len(programs)
+    for _, (position, program) in itertools.product(range(REPEATS), enumerate(programs)):
         started = time.process_time()
         lower(Schedule.from_json(program.outputs, steps), program.args, TARGET)
-        times.append(1000 * (time.process_time() - started))
-    return min(times)
+        best[position] = min(best[position], 1000 * (time.process_time() - started))
+    return best
 
 
 def main() -> int:
@@ -55,11 +59,8 @@ def main() -> int:
         usual = lang.read_program(path, {})
         large = lang.read_program(path, {size: usual.sizes[size] * SCALE for size in scaled.split()})
         space = Space(usual.outputs, TARGET)
-        points = space.sample(CANDIDATES)
-        first, second = (
-            statistics.median(milliseconds(program, space, point) for point in points)
-            for program in (usual, large)
-        )
+        times = [milliseconds((usual, large), space, point) for point in space.sample(CANDIDATES)]
+        first, second = map(statistics.median, zip(*times, strict=True))
         miss = first > MOST_MILLISECONDS or second > first * MOST_GROWTH
         missed |= miss
         print(f"{name:18}{first:7.1f}{second:7.1f}{'  missed' * miss}", flush=True)
