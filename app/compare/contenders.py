@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import streamlit as st
 
-from app import recordings, state
+from app import state
 from app.history import History, load_history, named_runs
-from app.learn.desk import design_for
+from app.learn.desk import design_for, recording_of
 from app.lessons import lessons
 from app.ui import listing, widgets
 from app.work import Design, design_of
@@ -137,7 +137,7 @@ def _typed(side: str) -> Contender:
 
 
 def _with_recording(design: Design) -> Contender:
-    if kernel := recordings.recorded(design.lowered.module, design.target):
+    if kernel := recording_of(design):
         return Contender(design, kernel.time_us, f"recorded on {kernel.gpu}")
     return Contender(design)
 

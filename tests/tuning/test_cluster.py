@@ -137,6 +137,16 @@ def execute(store, lab, run):
         return tuning.execute(store, run.id, site, limits=PATIENT)
 
 
+def execute_and_kill(store, lab, run, worker, when):
+    with ThreadPoolExecutor() as background:
+        running = background.submit(execute, store, lab, run)
+        try:
+            wait_until(when)
+        finally:
+            lab.kill(worker)
+        return running.result()
+
+
 def assert_whole(store, run, trials):
     assert (run.status, run.trials) == ("finished", trials), run.summary
     assert {trial.status for trial in store.trials(run.id)} == {"ok"}
@@ -259,14 +269,10 @@ def test_gpus_of_one_model_share_a_run_and_a_lost_workers_trial_is_run_again(
     lab.staff("first", "second", "other")
     cues_of("first").set(measure={"1": "hang"})
     run = create(store, lab, product(None), 12)
-    with ThreadPoolExecutor() as background:
-        running = background.submit(execute, store, lab, run)
-        try:
-            # One GPU is stuck in a trial, while the other does all the rest.
-            wait_until(lambda: measurements("first") == 1 and store.run(run.id).trials == 11)
-        finally:
-            lab.kill("first")
-        run = running.result()
+    # One GPU is stuck in a trial, while the other does all the rest.
+    run = execute_and_kill(
+        store, lab, run, "first", lambda: measurements("first") == 1 and store.run(run.id).trials == 11
+    )
 
     assert_whole(store, run, 12)
     assert (run.gpu, len(run.finalists)) == ("Model A", 6)
@@ -287,13 +293,9 @@ def test_a_full_gpu_is_passed_over_and_a_run_outlives_its_last_worker(
     cues_of("first").set(bench={"*": "full"})
     cues_of("second").set(measure={"3": "hang"})
     run = create(store, lab, product(None), 6)
-    with ThreadPoolExecutor() as background:
-        running = background.submit(execute, store, lab, run)
-        try:
-            wait_until(lambda: measurements("second") == 3 and store.run(run.id).trials == 2)
-        finally:
-            lab.kill("second")
-        run = running.result()
+    run = execute_and_kill(
+        store, lab, run, "second", lambda: measurements("second") == 3 and store.run(run.id).trials == 2
+    )
     assert (run.status, run.trials) == ("interrupted", 2)
     assert "memory is used up" in run.message
 
