@@ -16,7 +16,8 @@ from nautilus.search import create_search, key_of
 from nautilus.tuning.records import Choice, Knobs, Plan, Trial
 from nautilus.tuning.workshop import Draft
 
-_SHORTLIST_FACTOR = 4  # nominees for each trial
+# Nominees for each trial. Those not chosen stay on offer, so a later round needs fewer new ones.
+_EARLY_NOMINEES, _LATER_NOMINEES, _EARLY_TRIALS = 4, 2, 64
 _LEADERS = 6  # trials whose neighbours join the pool
 _MOST_NEAREST = 24
 _SAMPLES_A_ROUND = 64
@@ -83,7 +84,8 @@ class Proposer:
 
     def _nominate(self, count: int) -> int:
         """Submits a shortlist for `count` trials, and gives its length."""
-        wanted = count * (_SHORTLIST_FACTOR if self._guided else 1)
+        each = _EARLY_NOMINEES if len(self._timed) < _EARLY_TRIALS else _LATER_NOMINEES
+        wanted = count * (each if self._guided else 1)
         self._add_to_pool(self._sample(max(_SAMPLES_A_ROUND, wanted - self._scout.untried)))
         if self._plan.strategy != "random":
             leaders = [knobs for _, knobs in sorted(self._timed, key=lambda timed: timed[0])[:_LEADERS]]

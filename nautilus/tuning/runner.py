@@ -140,8 +140,6 @@ class _Runner:
         space = Space(program_of(problem).outputs, target_of(problem), options_of(problem))
         proposer = Proposer(space, plan, lambda points: self._legal(self._crew.assess(points)))
         self._launch(proposer.begin(self._trials, hints_for(self._store, self._run)), "warm start")
-        if self._unplanned > self._slots:  # while the workers are still starting
-            proposer.prepare(self._batch)
 
         spent = False
         while self._run.trials < plan.trials and not self._hopeless():
