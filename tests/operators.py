@@ -185,6 +185,13 @@ OPERATORS = {
         B: float32[M, N]
         C[i, j] = sum(band[i, k] * B[i + k - 16, j] for k in range(33) if 0 <= i + k - 16 < M)
     """),
+    "cost_volume": (2, """
+        C, D, H, W = 32, 48, 96, 320
+        left: float32[C, H, W]
+        right: float32[C, H, W]
+        cost: float32[D, H, W]
+        cost[d, y, x] += abs(left[c, y, x] - right[c, y, x - d]) if x >= d else 0
+    """),
     "gated_mlp": (3, """
         T, D, F = 512, 512, 1024
         X: float32[T, D]

@@ -86,10 +86,12 @@ def operator_cost(node: Op, in_fma: bool = False) -> Cost:
     if node.name == "shuffle_xor":
         return {"shuffle": -(-dtypes.size_of(node.dtype) // 4)}
     if node.name == "cast":
+        if operand not in dtypes.FLOATS and node.dtype == "int32" and operand != "bool":
+            return {}  # a register holds a narrower integer widened already
         crosses = (operand in dtypes.FLOATS) != (node.dtype in dtypes.FLOATS)
         return {"special": 1} if crosses or "float64" in (operand, node.dtype) else _SIMPLE
     if operand not in dtypes.FLOATS:
-        return _INTEGER_COSTS.get(node.name, _SIMPLE)
+        return {} if in_fma else _INTEGER_COSTS.get(node.name, _SIMPLE)
     cost = {} if in_fma else _FLOAT_COSTS.get(node.name, _SIMPLE)
     if operand == "float64" and cost and node.name != "where":
         return {"float64": 1} if sum(cost.values()) == 1 else _FLOAT64_FUNCTION

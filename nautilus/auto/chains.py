@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from nautilus.auto.filters import Slide
 from nautilus.auto.relations import may_join, own_axes, read_as, readers_of, reads
 from nautilus.auto.rule import SHORTEST_PART, Member
 from nautilus.auto.structure import Contraction, axis_map, size
@@ -151,7 +152,7 @@ def _chain_of(host: Stage, formulas: Mapping[Stage, Formula]) -> Chain | None:
     members = [*([scores] if scores else []), *rolled]
     if any(stage.tensor.dtype != formulas[stage].term.dtype for stage in rolled):
         return None
-    if not scores and Contraction.of(formula):
+    if not scores and (Contraction.of(formula) or Slide.of(formula)):
         return None  # tiles of its operands save more than one pass would
     if not (members and formula.axes) or any(stage.tensor in host.schedule.outputs for stage in members):
         return None

@@ -10,9 +10,10 @@ from nautilus.auto.rule import Group, Knobs, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import size
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Load
-from nautilus.ir.index import Computed, Var
+from nautilus.ir.index import Atom, Computed, Var
 from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.tensor import Tensor
+from nautilus.lower.unrolling import MOST_ELEMENTS_IN_REGISTERS
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import Loop
@@ -53,7 +54,13 @@ class MapRule(Rule):
         }
 
     def accepts(self, knobs: Knobs) -> bool:
-        return bool(knobs["rows"] * knobs["vector"] <= 32)
+        each = dict(zip(reversed(self.moving), (knobs["vector"], knobs["rows"]), strict=False))
+        kept = (
+            _window_size(reads, member.formula, {own: each.get(x, 1) for own, x in member.to_root.items()})
+            for member in self.group.members
+            for reads in _windows(member.formula).values()
+        )
+        return math.prod(each.values()) <= 32 and max(kept, default=0) <= MOST_ELEMENTS_IN_REGISTERS
 
     def features(self, knobs: Knobs) -> dict[str, float]:
         each, item = knobs["rows"] * knobs["vector"], element_bytes(self.group)
@@ -115,21 +122,23 @@ def keep_in_registers(
         schedule[schedule.cache_read(source, "local", [reader], **access)].compute_at(host, loop)
 
 
-def _windows(formula: Formula) -> list[Tensor]:
+def _windows(formula: Formula) -> dict[Tensor, list[Load]]:
     """The tensors of which each element reads a small window that moves with it."""
     reads: dict[Tensor, list[Load]] = {}
     for load in formula.loads:
         if isinstance(load.source, Tensor):
             reads.setdefault(load.source, []).append(load)
-    return [source for source, own in reads.items() if 1 < _window_size(own, formula) <= _LARGEST_WINDOW]
+    return {x: own for x, own in reads.items() if 1 < _window_size(own, formula, {}) <= _LARGEST_WINDOW}
 
 
-def _window_size(reads: list[Load], formula: Formula) -> float:
+def _window_size(reads: list[Load], formula: Formula, neighbours: Mapping[Atom, int]) -> float:
+    """Of what so many neighbouring elements read, along each axis."""
     total = 1
     for subscripts in zip(*(read.indices for read in reads), strict=True):
         moving = {at.part(lambda atom: atom.vars.isdisjoint(formula.reduce_axes)) for at in subscripts}
         if len(moving) > 1 or any(isinstance(atom, Computed) for at in subscripts for atom in at.atoms()):
             return math.inf
         offsets = [at - start for start in moving for at in subscripts]
-        total *= max(at.hi for at in offsets) - min(at.lo for at in offsets) + 1
+        slide = sum(abs(weight) * (neighbours.get(atom, 1) - 1) for atom, weight in subscripts[0].terms)
+        total *= max(at.hi for at in offsets) - min(at.lo for at in offsets) + 1 + slide
     return total

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from nautilus.auto.chains import LONGEST_KEPT_ROW, WIDEST, find_endings
 from nautilus.auto.options import Options
 from nautilus.auto.relations import contraction_before, may_join, readers_of
-from nautilus.auto.structure import Contraction, hidden_columns, hidden_groups, is_slow, size
+from nautilus.auto.structure import Contraction, hidden_band, hidden_columns, hidden_groups, is_slow, size
 from nautilus.errors import ScheduleError
 from nautilus.ir import dtypes, expr
 from nautilus.schedule import Schedule, Stage
@@ -57,6 +57,9 @@ def _regroup(schedule: Schedule) -> bool:
                 schedule.regroup(name, own, factor)
             if alike:
                 return True
+        elif banded := hidden_band(formula):
+            schedule.regroup(stage, *banded[:2], band=banded[2])
+            return True
     return False
 
 

@@ -12,9 +12,12 @@ from nautilus.ir.index import Quotient, Remainder, Var, index
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
+from nautilus.schedule.regrouping import regrouped
 
 _LEAST_REUSE = 4  # below this, tiles in shared memory save too little
 _AMPLE_REUSE = 16  # enough to pay for a further stage
+_LONG = 256  # rows and terms of a matrix that is worth tiling even for two vectors, to read it once
+_NARROWEST_BAND, _LARGEST_GROUP = 8, 128
 _FAR = 8  # elements; a stride of as many leaves its sector
 
 
@@ -46,7 +49,8 @@ class Contraction:
         rows, columns = max(
             pairs, key=lambda pair: (size(pair[0] + pair[1]), formula.axes.index(pair[1][-1]))
         )
-        if min(size(rows), size(columns)) < _LEAST_REUSE:
+        thin, wide = sorted(map(size, (rows, columns)))
+        if thin < (2 if min(wide, size(formula.reduce_axes)) > _LONG else _LEAST_REUSE):
             return None
         batch = tuple(axis for axis in formula.axes if axis not in rows + columns)
         return Contraction(batch, rows, columns, formula.reduce_axes)
@@ -63,9 +67,32 @@ def hidden_groups(formula: Formula) -> tuple[Var, int] | None:
     for atom in (atom for load in formula.loads for at in load.indices for atom in at.atoms()):
         if isinstance(atom, Quotient | Remainder) and (axis := atom.operand.atom) in formula.axes:
             assert isinstance(axis, Var)
-            if axis.extent % atom.divisor == 0 and Contraction.of(formula.in_digits(axis, atom.divisor)):
+            if axis.extent % atom.divisor == 0 and _contraction_after(formula, axis, atom.divisor):
                 return axis, atom.divisor
     return None
+
+
+def hidden_band(formula: Formula) -> tuple[Var, int, Var] | None:
+    """What `regroup` needs to make a contraction of a band, as of `L[c, x] * R[c, x + d]`."""
+    if size(formula.reduce_axes) < _AMPLE_REUSE or Contraction.of(formula):
+        return None
+    for at in (at for load in formula.loads for at in load.indices[::-1]):
+        pair = sorted((axis for axis in formula.axes if axis in at.vars), key=lambda axis: axis.extent)
+        if len(pair) == 2 and pair[0].extent >= _NARROWEST_BAND:
+            band, axis = pair
+            # A group of half the band's width wastes a third of its rectangle.
+            wanted = min(max(1 << (band.extent // 2 - 1).bit_length(), _AMPLE_REUSE), _LARGEST_GROUP)
+            factor = max(n for n in range(1, wanted + 1) if axis.extent % n == 0)
+            if _contraction_after(formula, axis, factor, band):
+                return axis, factor, band
+    return None
+
+
+def _contraction_after(
+    formula: Formula, axis: Var, factor: int, band: Var | None = None
+) -> Contraction | None:
+    found = regrouped(formula, axis, factor, band)
+    return Contraction.of(found.formula) if found else None
 
 
 def hidden_columns(formula: Formula) -> Var | None:

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import COMBINERS, FALSE, TRUE, Load, Op, Reduce, all_of, cast, op
@@ -15,8 +14,6 @@ from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 
 _KINDS = {combiner: kind for kind, combiner in COMBINERS.items()}
-# An axis's digits are the same in every replay of a trace, as the axis itself is.
-_DIGITS: WeakKeyDictionary[Var, dict[int, tuple[Var, Var]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -62,13 +59,6 @@ class Formula:
 
     def at(self, values: Mapping[Var, IndexLike]) -> Formula:
         return self.map(lambda part: expr.substitute(part, values))
-
-    def in_digits(self, axis: Var, factor: int) -> Formula:
-        """With two axes in the place of one: its group of `factor` values, and the place within that."""
-        fresh = Var(f"{axis.name}_group", axis.extent // factor), Var(axis.name, factor)
-        group, member = _DIGITS.setdefault(axis, {}).setdefault(factor, fresh)
-        axes = tuple(new for old in self.axes for new in ((group, member) if old is axis else (old,)))
-        return replace(self.at({axis: group * factor + member}), axes=axes)
 
     def term_by_term(self) -> Formula:
         """A reduction as one expression, with its terms in order."""

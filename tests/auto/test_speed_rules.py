@@ -64,3 +64,34 @@ def test_a_row_stays_in_registers_although_another_stage_gathers_from_it():
     assert 's.cache_read("logits", "local"' in schedule.to_python()
     assert len(lower(schedule, program.args, H100).module.launches) == 1
     assert_right(program, schedule)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "R: float32[16, 40]\nS[x, d] += L[c, x] * R[c, x + d]",
+        "R: float32[16, 32]\nS[x, d] = max(L[c, x] - R[c, x - d] + d for c in range(16) if x >= d)",
+        "R: float32[16, 30]\nS[x, d] += L[c, x + 2] * R[c, x + d] if x + d < 30 else 0",
+    ],
+    ids=["sum", "difference", "a guard that serves both reads"],
+)
+def test_a_band_is_tiled_like_a_product(formula):
+    program, space = space_of(f"L: float32[16, 32]\nS: float32[32, 9]\n{formula}")
+    for point in space.sample(2):
+        schedule = space.schedule(point)
+        assert 's.regroup("S", "x", 16, band="d")' in schedule.to_python()
+        assert ".cache_operands(" in schedule.to_python()
+        assert_right(program, schedule)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_matrix_is_read_once_for_two_vectors(dtype):
+    program, space = space_of(f"A: {dtype}[260, 257]\nX: {dtype}[2, 257]\nY[b, i] += A[i, k] * X[b, k]")
+    schedule = space.schedule(space.starts()[0])
+    assert ".cache_operands(" in schedule.to_python()
+    assert_right(program, schedule)
+
+
+def test_a_thread_keeps_no_more_of_its_windows_than_registers_can_hold():
+    _, space = space_of("X: float32[64, 96, 320]\nY[y, x] += X[c, y, x]")
+    assert max(point["rows"] * point["vector"] for point in space.sample(200)) == 8

@@ -229,7 +229,8 @@ class _Mover:
         if self.draws.random() < 0.2:
             self.call(self.schedule, "factor_out", self.stage)
         elif self.draws.random() < 0.2:
-            self.call(self.schedule, "regroup", self.stage, self.pick(self.stage.axis), self.factor())
+            axis, band = self.pick(self.stage.axis), self.pick([None, *self.stage.axis])
+            self.call(self.schedule, "regroup", self.stage, axis, self.factor(), band=band)
         else:
             steps = [("compute_inline",)] * 4 + [
                 ("compute_root",),

@@ -93,6 +93,8 @@ AT_ONCE = [
     ("s.pad(A, [4, 4], [P], order=[0, 0])", "each axis .* once"),
     ("s.regroup(P, k, 2)", "an axis that P keeps"),
     ("s.regroup(P, j, 5)", "a factor that divides it"),
+    ("s.regroup(P, j, 2, band=k)", "another axis that P keeps"),
+    ("s.regroup(P, j, 2, band=i)", r"only as j \+ i, or only as j - i"),
     ("s.recompute(T, C)", "T is not a reduction"),
     ("s.factor_out(P)", "no common factor"),
     ("s[T].roll(C, i)", "must each reduce over one axis.* Use compute_at"),

@@ -19,6 +19,7 @@ from nautilus.schedule.primitives.checks import (
     reduction_of,
     require_unscheduled_reduction,
 )
+from nautilus.schedule.regrouping import regrouped
 from nautilus.schedule.repairs import find_repair
 
 if TYPE_CHECKING:
@@ -86,21 +87,28 @@ def factor_out(schedule: Schedule, tensor: StageRef) -> Tensor:
 
 
 @primitive
-def regroup(schedule: Schedule, tensor: StageRef, axis: LoopRef, factor: int) -> Tensor:
+def regroup(
+    schedule: Schedule, tensor: StageRef, axis: LoopRef, factor: int, band: LoopRef | None = None
+) -> Tensor:
     """A stage that takes over a reduction, with `axis` as two: its group of `factor`, and the place in that.
 
-    An operand that is read at `axis // factor` then depends on the group alone, and can be tiled.
+    An operand that is read at `axis // factor` then depends on the group alone, and can be tiled. So can one
+    that is read at `axis + band` or `axis - band`: the axis `band` then counts from the start of the group.
     """
     stage, factor = schedule[tensor], whole_number(factor, "factor")
     formula, cut = reduction_of(stage), stage.find(axis).axis
     if cut is None or cut not in formula.axes or cut.extent % factor:
         raise ScheduleError(f"regroup takes an axis that {stage.name} keeps, and a factor that divides it.")
+    beside = None if band is None else stage.find(band).axis
+    if band is not None and (beside is cut or beside not in formula.axes):
+        raise ScheduleError(f"band must be another axis that {stage.name} keeps.")
+    if not (found := regrouped(formula, cut, factor, beside)):
+        raise ScheduleError(
+            f"{stage.name} must read at {beside} only as {cut} + {beside}, or only as {cut} - {beside}."
+        )
     require_unscheduled_reduction(stage, "regroup")
-    grouped = schedule.add_stage(
-        f"{stage.name}_grouped", formula.in_digits(cut, factor), stage, stage.tensor.dtype
-    )
-    digits = ((own // factor, own % factor) if own is cut else (index(own),) for own in formula.axes)
-    stage.formula = Formula(formula.axes, Load(grouped.tensor, tuple(at for own in digits for at in own)))
+    grouped = schedule.add_stage(f"{stage.name}_grouped", found.formula, stage, stage.tensor.dtype)
+    stage.formula = Formula(formula.axes, Load(grouped.tensor, found.place))
     stage.tree.drop_reduction()
     return grouped.tensor
 
