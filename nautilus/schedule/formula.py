@@ -29,6 +29,10 @@ class Formula:
     reduce_axes: tuple[Var, ...] = ()
     where: Expr = TRUE
 
+    def __post_init__(self) -> None:
+        if any(axis.extent == 0 for axis in self.reduce_axes):  # lowering gives every loop at least one turn
+            object.__setattr__(self, "where", FALSE)
+
     @property
     def kind(self) -> str:
         return _KINDS[self.combiner or ""]
@@ -127,8 +131,6 @@ class _Cutter:
         scope = axes + node.axes
         where = all_of([guard, self.cut(node.where, scope, guard)])
         term = self.cut(node.term, scope, all_of([guard, _on_indices(node.where)]))
-        if any(axis.extent == 0 for axis in node.axes):
-            where = FALSE
         return Formula(axes, term, COMBINERS[node.kind], node.axes, where)
 
     def hoist(self, node: Reduce, scope: tuple[Var, ...], guard: Expr) -> Expr:

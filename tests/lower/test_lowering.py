@@ -45,6 +45,10 @@ O[i, d] += exp(S[i, j] - top[i]) * V[j, d]""",
         "X: float32[20]\nY: float32[2, 4]\nY[i, j] = X[16 * i + j] + X[5]",
         "s[Y].split(i, 2); s.cache_read(X, local, [Y]); s[X_local].compute_at(Y, i_outer)",
     ),
+    "an empty sum is taken in parts": (
+        "X: float32[3, 0]\nY[i] += X[i, k]",
+        "s.rfactor(Y, k); s[Y].bind(i, threadIdx.x)",
+    ),
     "a short reduction is inlined": (
         "X: f32[5, 3]\nD[i, j] = sum(X[i, d] * X[j, d] for d in range(3) if d <= i)\nY[i] += exp(-D[i, j])",
         "s[D].compute_inline(); s[Y].bind(i, threadIdx.x)",
