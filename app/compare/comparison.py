@@ -29,8 +29,7 @@ def comparison(a: Contender, b: Contender) -> None:
     with why:
         widgets.section("Why", "From the counts of the cost model.")
         if first.notation != second.notation or first.target != second.target:
-            subjects = (f"{p.title} ({words.sizes(p.sizes)}) on {p.target}" for p in (first, second))
-            widgets.message("These do different work.", "A is {}, and B is {}.".format(*subjects), "caution")
+            widgets.message("These do different work.", difference(*designs), "caution")
         reasons(a.design, b.design, "A", "B")
         if (
             a.time_us
@@ -56,6 +55,16 @@ def comparison(a: Contender, b: Contender) -> None:
             longest = {side: _longest(design) for side, design in zip("AB", designs, strict=True)}
             blocks = {side: Block(x.threads, x.registers, x.shared_bytes) for side, x in longest.items() if x}
             occupancy_curves(blocks, b.design.target)
+
+
+def difference(a: Design, b: Design) -> str:
+    def subject(design: Design) -> str:
+        types = dict.fromkeys(tensor.dtype for tensor in design.program.inputs)
+        facts = ", ".join(filter(None, [words.sizes(design.problem.sizes), *types]))
+        return f"{design.problem.title} ({facts}) on {design.problem.target}"
+
+    first, second = subject(a), subject(b)
+    return "Their formulas differ." if first == second else f"A is {first}, and B is {second}."
 
 
 def _table(a: Contender, b: Contender) -> None:

@@ -38,7 +38,7 @@ _STEPS = {
     Deed.AWAIT_PRODUCTS: "Wait for the tensor cores{pending}",
 }
 _AWAITED = {Deed.AWAIT_COPIES: "copies", Deed.PUT: "loads", Deed.AWAIT_PRODUCTS: "wgmma"}
-_WAITS = {*_AWAITED, Deed.AWAIT_EMPTY, Deed.AWAIT_FULL, Deed.BARRIER}
+_WAITS = {Deed.AWAIT_COPIES, Deed.AWAIT_PRODUCTS, Deed.AWAIT_EMPTY, Deed.AWAIT_FULL, Deed.BARRIER}
 
 
 def has_pipeline(design: Design, launch: int) -> bool:
@@ -143,7 +143,7 @@ def _turn(role: str, events: list[Event]) -> None:
         _TITLES[role], "From start to end." if number is None else f"In turn {number} of the loop."
     )
     items = (
-        f'<li class="{"nt-waits" * (step.deed in _WAITS - {Deed.PUT})}">{html.escape(_sentence(step))}'
+        f'<li class="{"nt-waits" * (step.deed in _WAITS)}">{html.escape(_sentence(step))}'
         f"{step.signal and f' <code>{html.escape(step.signal)}</code>'}</li>"
         for step in steps
     )

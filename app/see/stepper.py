@@ -43,9 +43,8 @@ def _frame(design: Design, scene: Scene, owner: Owner, playing: bool) -> None:
     keys = [f"iteration-{depth}-{loop.name}-{loop.extent}" for depth, loop in enumerate(scene.loops)]
     if playing:  # the loop that brings in tiles, rather than that of a persistent block
         depth = min(len(scene.statement.around.turns), len(keys) - 1)
-        st.session_state[keys[depth]] = (st.session_state.get(keys[depth], -1) + 1) % scene.loops[
-            depth
-        ].extent
+        key, extent = keys[depth], scene.loops[depth].extent
+        st.session_state[key] = (st.session_state.get(key, -1) + 1) % extent
     with st.container(horizontal=True, gap="large"):
         iteration = [
             st.slider(words.markdown(loop.name), 0, loop.extent - 1, key=key)

@@ -172,9 +172,7 @@ class ContractionRule(Rule):
                 tiles[side.role] = [
                     schedule[tile] for tile in schedule.cache_operands(stage, axes, "shared", **typed)
                 ]
-        tiles["m"] = [
-            tile for tile in tiles["m"] if schedule.readers(tile.tensor)
-        ]  # "n" may have taken it in
+        tiles["m"] = [x for x in tiles["m"] if schedule.readers(x.tensor)]  # "n" may have taken it in
         rows, columns = (mapped(side.axes, self.member.to_root) for side in self.sides)
         if knobs["parts"] > 1:
             span = self.depth_tiles(knobs) * knobs["block_k"]

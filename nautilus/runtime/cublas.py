@@ -37,8 +37,7 @@ class Product:
     depth: int
     left: Operand
     right: Operand
-    input_dtype: str
-    output_dtype: str
+    dtype: str
 
 
 class Cublas:
@@ -62,8 +61,8 @@ class Cublas:
             return matrix(inputs[which.argument], *stored, which.batched)
 
         scalar: Any = ctypes.c_float
-        compute = _COMPUTE_TF32 if tf32 and product.input_dtype == "float32" else _COMPUTE_FLOAT32
-        if product.input_dtype == "float64":
+        compute = _COMPUTE_TF32 if tf32 and product.dtype == "float32" else _COMPUTE_FLOAT32
+        if product.dtype == "float64":
             scalar, compute = ctypes.c_double, _COMPUTE_FLOAT64
         # cuBLAS stores by columns, so it sees every matrix transposed, and computes Cᵀ = Bᵀ Aᵀ.
         _call(

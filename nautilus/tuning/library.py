@@ -51,7 +51,7 @@ def as_product(program: Program) -> Product | None:
     if total.dtype != summed_in or output.dtype not in (dtype, summed_in):
         return None
     count = math.prod(axis.extent for axis in batch)
-    return Product(count, row.extent, column.extent, depth.extent, left, right, dtype, output.dtype)
+    return Product(count, row.extent, column.extent, depth.extent, left, right, dtype)
 
 
 def library_time(problem: Problem) -> float:

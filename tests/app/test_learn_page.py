@@ -1,9 +1,11 @@
 """The page Learn."""
 
-from playwright.sync_api import expect
+import pytest
 
 from app.lessons import lessons
 from tests.app.browserless import arrive, html_of, is_drawn, listing, run, show
+
+expect = pytest.importorskip("playwright.sync_api").expect
 
 
 def test_every_lesson_opens_with_its_schedule():

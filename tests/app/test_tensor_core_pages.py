@@ -1,13 +1,14 @@
 """The pages on kernels that use tensor cores and the copy engine."""
 
 import pytest
-from playwright.sync_api import expect
 
 from app.lessons import lessons
 from app.work import Work
 from tests.app.browserless import VIEWS, arrive, html_of, is_drawn, show
 from tests.fusion.test_reduction_fusion import VARIANCE
 from tests.tensor_cores import CASES, SAMPLES, kernel_for
+
+expect = pytest.importorskip("playwright.sync_api").expect
 
 
 def work_for(case):

@@ -7,13 +7,14 @@ import re
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import expect
 
 from app import recordings
 from app.work import Work
 from nautilus import lang, tuning
 from tests.app.browserless import arrive, html_of, is_drawn, show
 from tests.app.made_up import GPU, made_up_run
+
+expect = pytest.importorskip("playwright.sync_api").expect
 
 SAMPLES = {sample.name: sample.text for sample in lang.samples()}
 WORKS = {

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from app import state
+from app.compare.comparison import difference
 from app.define import formula
 from app.schedule import primitives
 from app.source import crosslinks, exports
@@ -173,3 +174,15 @@ def test_check_points_at_the_fault(monkeypatch):
 
 def test_the_notation_s_summary_is_a_program():
     assert [output.name for output in lang.parse(formula.SUMMARY).outputs] == ["picked", "E", "mean"]
+
+
+def test_compare_says_how_two_works_differ():
+    def told(text):
+        return difference(
+            *(design_of(Work(each, "h100", "product", schedule="")) for each in (PRODUCT, text))
+        )
+
+    assert "float32) on h100, and B is product (M=64, N=64, K=32, bfloat16)" in told(
+        PRODUCT.replace("float32", "bfloat16")
+    )
+    assert told(PRODUCT.replace("*", "+")) == "Their formulas differ."

@@ -9,17 +9,17 @@ from nautilus.tuning.library import LibraryBench, as_product, library_time
 PLAIN = "A: f32[48, 32]\nB: f32[32, 40]\n"
 PRODUCTS = {
     PLAIN + "C[i, j] += A[i, k] * B[k, j]": Product(
-        1, 48, 40, 32, Operand(0, False, False), Operand(1, False, False), "float32", "float32"
+        1, 48, 40, 32, Operand(0, False, False), Operand(1, False, False), "float32"
     ),
     PLAIN + "Z[q, p] += A[p, r] * B[r, q]": Product(
-        1, 40, 48, 32, Operand(1, True, False), Operand(0, True, False), "float32", "float32"
+        1, 40, 48, 32, Operand(1, True, False), Operand(0, True, False), "float32"
     ),
     "X: f64[24, 16]\nG[i, j] += X[i, k] * X[j, k]": Product(
-        1, 24, 24, 16, Operand(0, False, False), Operand(0, True, False), "float64", "float64"
+        1, 24, 24, 16, Operand(0, False, False), Operand(0, True, False), "float64"
     ),
     "A: bf16[2, 3, 48, 32]\nW: bf16[40, 32]\nC: bf16[2, 3, 48, 40]\n"
     "C[b, h, i, j] += A[b, h, i, k] * W[j, k]": Product(
-        6, 48, 40, 32, Operand(0, False, True), Operand(1, True, False), "bfloat16", "bfloat16"
+        6, 48, 40, 32, Operand(0, False, True), Operand(1, True, False), "bfloat16"
     ),
 }
 
