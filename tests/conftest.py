@@ -1,3 +1,5 @@
+import gc
+import os
 import signal
 from pathlib import Path
 
@@ -13,6 +15,18 @@ def pytest_configure(config):
     # A shell starts a background job deaf to Ctrl-C, and the processes that tests send it to would be too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped where there is none")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait for a browser or for other processes."""
+    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) + 1
+
+
+def pytest_collection_finish():
+    # Or the collector would take a tenth of the time, mostly to look through the imported libraries.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nautilus import emulate, lang, target
+from nautilus.auto import Options, Space
 from nautilus.ir import dtypes, thread_verify, tile_verify
 from nautilus.kernel import build
 from nautilus.lower import lower
@@ -60,6 +61,12 @@ def verified(result):
 def built(text, steps="", gpu=H100, **sizes):
     program = lang.parse(text, **sizes)
     return build(Schedule.from_python(program.outputs, steps), program.args, gpu, name="demo")
+
+
+def best_guess(program, gpu=H100, **options):
+    """Where the default schedule starts from, which takes a fraction of the time to find."""
+    space = Space(program.outputs, gpu, Options(**options))
+    return space.schedule(space.starts()[0])
 
 
 def run(program, schedule, inputs, gpu=H100):

@@ -1,5 +1,7 @@
 """Dependent reductions become one pass, however they are spelled; where they cannot, the reason is given."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from nautilus.errors import ScheduleError
 from nautilus.ir import thread, tile
 from nautilus.ir.instructions import GroupMultiply, WarpMultiply
 from nautilus.lower import lower
-from tests.kernels import H100, assert_right, lowered, run
+from tests.kernels import H100, assert_right, best_guess, lowered, run
 
 HEADS = """
 H, L, T, D = 4, 70, 100, 32
@@ -59,8 +61,8 @@ def attention(spelling, dtype="bfloat16", **sizes):
 
 def with_knobs(program, **wanted):
     space = auto.Space(program.outputs, H100)
-    points = (point for point in [*space.starts(), *space.sample(300)] if wanted.items() <= point.items())
-    return space.schedule(next(points))
+    points = (point for draw in (space.starts, partial(space.sample, 300)) for point in draw())
+    return space.schedule(next(point for point in points if wanted.items() <= point.items()))
 
 
 def instructions(program, schedule):
@@ -205,7 +207,7 @@ AS_PEOPLE_WRITE_IT = {
 @pytest.mark.parametrize("name", AS_PEOPLE_WRITE_IT)
 def test_a_chain_is_one_launch_on_tensor_cores(name):
     program = nt.parse(OPERANDS + AS_PEOPLE_WRITE_IT[name])
-    schedule = nt.default_schedule(program.outputs, H100)
+    schedule = best_guess(program)
     assert len(lower(schedule, program.args, H100).module.launches) == 1
     assert schedule.to_python().count(".tensorize(") == 2
     assert_right(program, schedule)

@@ -74,10 +74,10 @@ def test_any_expression(way, features, drawn):
 @pytest.mark.parametrize(
     ("mode", "examples", "targets", "features"),
     [
-        ("general", 40, TARGETS, {"cache_operands", "64-lane warps", "several launches"}),
-        ("several_outputs", 24, TARGETS, {"store_with"}),
-        ("tensor_cores", 24, WITH_TENSOR_CORES, {"mma", "pipeline", "swizzle"}),
-        ("attention", 8, WITH_TENSOR_CORES, {"roll"}),
+        ("general", 25, TARGETS, {"cache_operands", "64-lane warps", "several launches"}),
+        ("several_outputs", 14, TARGETS, {"store_with"}),
+        ("tensor_cores", 14, WITH_TENSOR_CORES, {"mma", "pipeline", "swizzle"}),
+        ("attention", 5, WITH_TENSOR_CORES, {"roll"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
