@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from nautilus.errors import ScheduleError
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Quotient, Remainder, Var, index
@@ -18,6 +19,7 @@ _LEAST_REUSE = 4  # below this, tiles in shared memory save too little
 _AMPLE_REUSE = 16  # enough to pay for a further stage
 _LONG = 256  # rows and terms of a matrix that is worth tiling even for two vectors, to read it once
 _NARROWEST_BAND, _LARGEST_GROUP = 8, 128
+_SMALLEST_BAND = 2**22  # terms; fewer are done sooner than a second launch is
 _FAR = 8  # elements; a stride of as many leaves its sector
 
 
@@ -74,15 +76,16 @@ def hidden_groups(formula: Formula) -> tuple[Var, int] | None:
 
 def hidden_band(formula: Formula) -> tuple[Var, int, Var] | None:
     """What `regroup` needs to make a contraction of a band, as of `L[c, x] * R[c, x + d]`."""
-    if size(formula.reduce_axes) < _AMPLE_REUSE or Contraction.of(formula):
+    depth = size(formula.reduce_axes)
+    if depth < _AMPLE_REUSE or depth * size(formula.axes) < _SMALLEST_BAND or Contraction.of(formula):
         return None
     for at in (at for load in formula.loads for at in load.indices[::-1]):
         pair = sorted((axis for axis in formula.axes if axis in at.vars), key=lambda axis: axis.extent)
         if len(pair) == 2 and pair[0].extent >= _NARROWEST_BAND:
             band, axis = pair
             # A group of half the band's width wastes a third of its rectangle.
-            wanted = min(max(1 << (band.extent // 2 - 1).bit_length(), _AMPLE_REUSE), _LARGEST_GROUP)
-            factor = max(n for n in range(1, wanted + 1) if axis.extent % n == 0)
+            wanted = max(1 << (band.extent // 2 - 1).bit_length(), _AMPLE_REUSE)
+            factor = min(wanted, _LARGEST_GROUP, axis.extent)
             if _contraction_after(formula, axis, factor, band):
                 return axis, factor, band
     return None
@@ -91,8 +94,10 @@ def hidden_band(formula: Formula) -> tuple[Var, int, Var] | None:
 def _contraction_after(
     formula: Formula, axis: Var, factor: int, band: Var | None = None
 ) -> Contraction | None:
-    found = regrouped(formula, axis, factor, band)
-    return Contraction.of(found.formula) if found else None
+    try:
+        return Contraction.of(regrouped(formula, axis, factor, band).formula)
+    except ScheduleError:
+        return None
 
 
 def hidden_columns(formula: Formula) -> Var | None:

@@ -10,9 +10,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from nautilus.ir.index import Computed, Index, Var, index
+from nautilus.errors import ScheduleError
+from nautilus.ir.index import Index, Var, index, lasting_axis
 from nautilus.schedule.formula import Formula
-from nautilus.schedule.operands import in_bounds_everywhere
+from nautilus.schedule.operands import has_computed_subscript, in_bounds_everywhere
 
 _ALIGNED = 8  # a skewed axis is rounded up to a multiple, so that its rows can be moved in vectors
 _DERIVED: WeakKeyDictionary[Var, dict[tuple[str, int], Var]] = WeakKeyDictionary()
@@ -24,35 +25,36 @@ class Regrouped:
     place: tuple[Index, ...]  # of an element among the new axes, in terms of the old ones
 
 
-def regrouped(formula: Formula, axis: Var, factor: int, band: Var | None = None) -> Regrouped | None:
-    """None unless each read has `band` only in a sum with `axis`, or each only in a difference."""
-    group, member = _derived(axis, "_group", axis.extent // factor), _derived(axis, "", factor)
+def regrouped(formula: Formula, axis: Var, factor: int, band: Var | None = None) -> Regrouped:
+    """Raises a ScheduleError if the formula's reads do not allow it."""
+    group, member = _derived(axis, "_group", -(-axis.extent // factor)), _derived(axis, "", factor)
     places = {own: {own: index(own)} for own in formula.axes}
     places[axis] = {group: axis // factor, member: axis % factor}
     moved = formula.at({axis: group * factor + member})
     if band is not None:
         wide = _derived(band, "_skewed", -(-(band.extent + factor - 1) // _ALIGNED) * _ALIGNED)
-        if not (sign := _direction(formula, axis, band)):
-            return None
+        sign = _direction(formula, axis, band)
         first = 0 if sign > 0 else band.extent - 1
         places[band] = {wide: axis % factor + band * sign + first}
-        moved = moved.at({band: (wide - member - first) * sign}).map(in_bounds_everywhere)
+        moved = moved.at({band: (wide - member - first) * sign})
+    if band is not None or axis.extent % factor:  # there are elements that the formula did not have
+        if any(map(has_computed_subscript, formula.loads)):
+            raise ScheduleError("A gather allows no band, and only a factor that divides its axis.")
+        moved = moved.map(in_bounds_everywhere)
     new = {own: at for old in places.values() for own, at in old.items()}
     return Regrouped(replace(moved, axes=tuple(new)), tuple(new.values()))
 
 
 def _direction(formula: Formula, axis: Var, band: Var) -> int:
-    """1 for `axis + band`, -1 for `axis - band`, else 0."""
-    subscripts = [at for load in formula.loads for at in load.indices]
-    if any(isinstance(atom, Computed) for at in subscripts for atom in at.atoms()):
-        return 0  # its range is known only inside the band
-    banded = [at for at in subscripts if band in at.vars]
+    """1 for `axis + band`, and -1 for `axis - band`."""
+    banded = [at for load in formula.loads for at in load.indices if band in at.vars]
     for sign in (1, -1) if banded else ():
         if all(axis not in at.substitute({band: band - axis * sign}).vars for at in banded):
             return sign
-    return 0
+    raise ScheduleError(f"A band must be read only as {axis} + {band}, or only as {axis} - {band}.")
 
 
 def _derived(origin: Var, suffix: str, extent: int) -> Var:
     """An axis that is the same one in every replay of a trace, as its origin is."""
-    return _DERIVED.setdefault(origin, {}).setdefault((suffix, extent), Var(origin.name + suffix, extent))
+    known = _DERIVED.setdefault(origin, {})
+    return known.setdefault((suffix, extent), lasting_axis(origin.name + suffix, extent))

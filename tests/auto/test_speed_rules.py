@@ -3,7 +3,7 @@
 import pytest
 
 from nautilus import lang
-from nautilus.auto import Space
+from nautilus.auto import Space, structure
 from nautilus.errors import ScheduleError
 from nautilus.lower import lower
 from nautilus.schedule import Schedule
@@ -75,13 +75,55 @@ def test_a_row_stays_in_registers_although_another_stage_gathers_from_it():
     ],
     ids=["sum", "difference", "a guard that serves both reads"],
 )
-def test_a_band_is_tiled_like_a_product(formula):
-    program, space = space_of(f"L: float32[16, 32]\nS: float32[32, 9]\n{formula}")
+@pytest.mark.parametrize("length", [32, 29])
+def test_a_band_is_tiled_like_a_product(formula, length, monkeypatch):
+    monkeypatch.setattr(structure, "_SMALLEST_BAND", 0)
+    program, space = space_of(f"L: float32[16, 32]\nS: float32[{length}, 9]\n{formula}")
     for point in space.sample(2):
         schedule = space.schedule(point)
         assert 's.regroup("S", "x", 16, band="d")' in schedule.to_python()
         assert ".cache_operands(" in schedule.to_python()
         assert_right(program, schedule)
+
+
+@pytest.mark.parametrize(("length", "regrouped"), [(256, False), (4096, True), (4099, True)])
+def test_a_band_takes_a_second_launch_only_if_it_is_large(length, regrouped):
+    _, space = space_of(
+        f"Q: float32[{length}, 32]\nR: float32[{length + 63}, 32]\nS: float32[{length}, 64]\n"
+        "S[i, d] += Q[i, k] * R[i + d, k]"
+    )
+    assert ('s.regroup("S", "i", 32, band="d")' in space.schedule(space.starts()[0]).to_python()) == regrouped
+
+
+@pytest.mark.parametrize("length", [1, 16, 17])
+def test_a_tiled_band_replays_on_few_groups(length):
+    text = "N = 65536\nQ: float32[N, 16]\nR: float32[N + 8, 16]\nS: float32[N, 9]\n"
+    text += "S[i, d] += Q[i, k] * R[i + d, k]"
+    _, space = space_of(text)
+    steps, program = space.schedule(space.starts()[0]).to_python(), lang.parse(text, N=length)
+    assert "i_group" in steps
+    assert_right(program, Schedule.from_python(program.outputs, steps))
+
+
+@pytest.mark.parametrize("length", [0, 1, 7, 13])
+@pytest.mark.parametrize("band", [None, "d"])
+def test_the_last_group_may_be_short(length, band):
+    program = lang.parse(
+        f"Q: float32[{length}, 3]\nR: float32[{length + 4}, 3]\nS: float32[{length}, 5]\n"
+        "S[i, d] += Q[i, k] * R[i + d, k]"
+    )
+    schedule = Schedule(program.outputs)
+    schedule.regroup("S", "i", 4, band=band)
+    assert_right(program, schedule)
+
+
+def test_a_gather_is_regrouped_only_into_whole_groups():
+    program = lang.parse("X: float32[9, 3]\nrow: int32[6]\nS[i] += X[row[i], k]")
+    with pytest.raises(ScheduleError, match="factor that divides"):
+        Schedule(program.outputs).regroup("S", "i", 4)
+    schedule = Schedule(program.outputs)
+    schedule.regroup("S", "i", 3)
+    assert_right(program, schedule)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -40,7 +40,10 @@ def require_shared(stage: Stage, fate: str) -> None:
 
 def reduction_of(stage: Stage) -> Formula:
     if not stage.formula.combiner:
-        raise ScheduleError(f"{stage.name} is not a reduction.")
+        read = (stage.schedule.producer(load.source) for load in stage.formula.loads)
+        names = ", ".join(dict.fromkeys(own.name for own in read if own and own.formula.combiner))
+        remedy = f"Name a reduction that it reads: {names}." if names else ""
+        raise ScheduleError(f"{stage.name} is not a reduction.", remedy)
     return stage.schedule.expanded()[stage]
 
 

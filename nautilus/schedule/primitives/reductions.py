@@ -97,15 +97,13 @@ def regroup(
     """
     stage, factor = schedule[tensor], whole_number(factor, "factor")
     formula, cut = reduction_of(stage), stage.find(axis).axis
-    if cut is None or cut not in formula.axes or cut.extent % factor:
-        raise ScheduleError(f"regroup takes an axis that {stage.name} keeps, and a factor that divides it.")
+    if cut is None or cut not in formula.axes:
+        kept = ", ".join(own.name for own in formula.axes) or "none"
+        raise ScheduleError(f"regroup takes an axis that {stage.name} keeps. It keeps {kept}.")
     beside = None if band is None else stage.find(band).axis
     if band is not None and (beside is cut or beside not in formula.axes):
         raise ScheduleError(f"band must be another axis that {stage.name} keeps.")
-    if not (found := regrouped(formula, cut, factor, beside)):
-        raise ScheduleError(
-            f"{stage.name} must read at {beside} only as {cut} + {beside}, or only as {cut} - {beside}."
-        )
+    found = regrouped(formula, cut, factor, beside)
     require_unscheduled_reduction(stage, "regroup")
     grouped = schedule.add_stage(f"{stage.name}_grouped", found.formula, stage, stage.tensor.dtype)
     stage.formula = Formula(formula.axes, Load(grouped.tensor, found.place))
