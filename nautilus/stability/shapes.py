@@ -100,7 +100,7 @@ def _findings(trials: list[_Trial], lab: Lab) -> Findings:
     faults = sum(bool(trial.failure and trial.failure.is_fault) for trial in trials)
     others = Counter(x.failure.outcome for x in trials if x.failure and not x.failure.is_fault)
     right = sum(not trial.failure and "right" in (trial.emulator, trial.gpu) for trial in trials)
-    summary = f"The schedule is right on {right} of {counted(len(trials), 'other shape')}."
+    summary = f"The schedule is right on {right} of {counted(len(trials), 'shape')}."
     if faults:
         summary += f" It is wrong, crashes or does not compile on {faults}."
     if others["refused"]:
@@ -124,7 +124,9 @@ def _shapes(subject: Subject) -> Iterator[tuple[str, Sizes]]:
             yield kind, sizes
             continue
         aligned = sizes | {name: -(-sizes[name] // _ALIGNED) * _ALIGNED for name in rigid}
-        yield kind, next((each for each in (aligned, sizes | rigid) if subject.accepts(each)), sizes)
+        multiples = sizes | {name: -(-sizes[name] // (n or 1)) * n for name, n in rigid.items()}
+        fixed = sizes | {name: n for name, n in rigid.items() if sizes[name] < _PAST_A_GRID}
+        yield kind, next(filter(subject.accepts, (aligned, multiples, fixed)), sizes)
 
 
 def _variations(subject: Subject, small: Sizes) -> Iterator[tuple[str, Sizes]]:

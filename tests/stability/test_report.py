@@ -89,6 +89,12 @@ def test_a_tiled_product_holds_on_other_shapes():
     assert "blockIdx.y" in huge["detail"]
 
 
+def test_a_size_that_must_be_a_multiple_still_grows_long(in_process):
+    gather = "N = 10\nX: float32[9, 2]\nrow: int32[N]\nS[i] += X[row[i], k]"
+    found = section(by_hand(gather, 's.regroup("S", "i", 5)'), "shapes")
+    assert [row["sizes"] for row in rows(found) if row["kind"] == "long"] == ["N=70010"]
+
+
 def test_a_lost_mask_fails_on_ragged_shapes_only(in_process, monkeypatch):
     monkeypatch.setattr("nautilus.lower.masks.store_mask", lambda placed: TRUE)
     steps = 's["Y"].split("i", factor=32)\ns["Y"].bind("i_inner", "threadIdx.x")'
