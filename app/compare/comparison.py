@@ -58,10 +58,13 @@ def comparison(a: Contender, b: Contender) -> None:
 
 
 def difference(a: Design, b: Design) -> str:
+    def types(design: Design) -> list[str]:
+        return [f"{tensor.dtype} {tensor.name}" for tensor in design.program.args]
+
     def subject(design: Design) -> str:
-        types = dict.fromkeys(tensor.dtype for tensor in design.program.inputs)
-        facts = ", ".join(filter(None, [words.sizes(design.problem.sizes), *types]))
-        return f"{design.problem.title} ({facts}) on {design.problem.target}"
+        own = (x for x in types(design) if x not in types(a) or x not in types(b))
+        facts = ", ".join(filter(None, [words.sizes(design.problem.sizes), *own]))
+        return f"{design.problem.title}{facts and f' ({facts})'} on {design.problem.target}"
 
     first, second = subject(a), subject(b)
     return "Their formulas differ." if first == second else f"A is {first}, and B is {second}."

@@ -16,7 +16,7 @@ from app import state
 from app.history import History, load_history, named_runs
 from app.learn.desk import design_for, recording_of
 from app.lessons import lessons
-from app.ui import listing, widgets
+from app.ui import listing, widgets, words
 from app.work import Design, design_of
 from nautilus.errors import ArgumentError, NautilusError
 from nautilus.tuning import Run
@@ -99,7 +99,8 @@ def usual_opponent() -> str:
 
 def _title(key: str, run: Run) -> str:
     origin = f"Run {run.id}" if key == f"trial:{run.id}" else "Recorded run"
-    return f"{origin}: {run.problem.title}, {run.plan.strategy.title()} search"
+    subject = f"{run.problem.title} {words.sizes(run.problem.sizes)}".strip()
+    return f"{origin}: {subject}, {run.plan.strategy.title()} search"
 
 
 def _resolve(name: str) -> Contender:

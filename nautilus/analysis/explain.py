@@ -95,7 +95,7 @@ def _waste(better: _Side, worse: _Side) -> Iterator[Reason]:
 
 def _volumes(better: _Side, worse: _Side) -> Iterator[Reason]:
     volumes: list[tuple[str, Callable[[LaunchCounts], float], Callable[[float], str], str]] = [
-        ("dram", lambda x: x.dram_bytes, _bytes, "moves {} to and from DRAM"),
+        ("dram", lambda x: x.dram_bytes, _bytes, "moves {} between DRAM and a cold L2"),
         ("l2", lambda x: x.l2_bytes, _bytes, "moves {} between L2 and the SMs"),
         ("l1", lambda x: x.total("requests", "global"), _number, "makes {} requests to global memory"),
         ("l1", lambda x: x.total("requests", "shared"), _number, "makes {} requests to shared memory"),

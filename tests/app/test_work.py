@@ -182,7 +182,8 @@ def test_compare_says_how_two_works_differ():
             *(design_of(Work(each, "h100", "product", schedule="")) for each in (PRODUCT, text))
         )
 
-    assert "float32) on h100, and B is product (M=64, N=64, K=32, bfloat16)" in told(
-        PRODUCT.replace("float32", "bfloat16")
+    assert "K=32, float32 B) on h100, and B is product (M=64, N=64, K=32, bfloat16 B)" in told(
+        PRODUCT.replace("B: float32", "B: bfloat16")
     )
+    assert "K=32, float16 C)" in told(PRODUCT.replace("C[i", "C: float16[M, N]\nC[i"))
     assert told(PRODUCT.replace("*", "+")) == "Their formulas differ."
