@@ -1,5 +1,4 @@
 import gc
-import os
 import signal
 from pathlib import Path
 
@@ -7,6 +6,7 @@ import pytest
 
 from nautilus.runtime import has_compiler
 from nautilus.target.probe import probe
+from nautilus.tuning.site import LocalSite
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -20,7 +20,7 @@ def pytest_configure(config):
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """One more than the cores, since many tests wait for a browser or for other processes."""
-    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) + 1
+    return LocalSite().cores + 1
 
 
 def pytest_collection_finish():

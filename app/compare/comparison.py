@@ -61,8 +61,10 @@ def difference(a: Design, b: Design) -> str:
     def types(design: Design) -> list[str]:
         return [f"{tensor.dtype} {tensor.name}" for tensor in design.program.args]
 
+    common = set(types(a)) & set(types(b))
+
     def subject(design: Design) -> str:
-        own = (x for x in types(design) if x not in types(a) or x not in types(b))
+        own = (x for x in types(design) if x not in common)
         facts = ", ".join(filter(None, [words.sizes(design.problem.sizes), *own]))
         return f"{design.problem.title}{facts and f' ({facts})'} on {design.problem.target}"
 

@@ -10,13 +10,14 @@ from nautilus.auto.rule import Group, Knobs, Rule, ceil_div, powers_of_two
 from nautilus.auto.structure import size
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Load
-from nautilus.ir.index import Atom, Computed, Var
+from nautilus.ir.index import Atom, Var
 from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.tensor import Tensor
 from nautilus.lower.unrolling import MOST_ELEMENTS_IN_REGISTERS
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import Loop
+from nautilus.schedule.operands import has_computed_subscript
 
 SHORT_REDUCTION = 64  # terms; up to here one thread takes them all, unrolled
 _LARGEST_WINDOW = 64
@@ -46,6 +47,7 @@ class MapRule(Rule):
         super().__init__(group)
         axes = group.root.formula.axes
         self.moving = [axis for axis in axes if axis.extent > 1][-2:]
+        self.windows = [(x, reads) for x in group.members for reads in _windows(x.formula).values()]
         width, height = ([axis.extent for axis in reversed(self.moving)] + [1, 1])[:2]
         self.knobs = {
             "threads": powers_of_two(group.target.warp_size, 512, size(axes)),
@@ -57,8 +59,7 @@ class MapRule(Rule):
         each = dict(zip(reversed(self.moving), (knobs["vector"], knobs["rows"]), strict=False))
         kept = (
             _window_size(reads, member.formula, {own: each.get(x, 1) for own, x in member.to_root.items()})
-            for member in self.group.members
-            for reads in _windows(member.formula).values()
+            for member, reads in self.windows
         )
         return math.prod(each.values()) <= 32 and max(kept, default=0) <= MOST_ELEMENTS_IN_REGISTERS
 
@@ -67,8 +68,7 @@ class MapRule(Rule):
         blocks = ceil_div(size(self.group.root.formula.axes), each * knobs["threads"])
         width = math.gcd(knobs["vector"], self.moving[-1].extent) if self.moving else 1
         guess = streaming_guess(self.group, knobs["threads"], blocks, each * item, width * item)
-        shares = any(_windows(member.formula) for member in self.group.members)
-        guess *= 1 + (0.3 / knobs["rows"] + 0.01 * knobs["rows"] if shares else 0.01 * knobs["rows"])
+        guess *= 1 + (0.3 / knobs["rows"] + 0.01 * knobs["rows"] if self.windows else 0.01 * knobs["rows"])
         return {"blocks": blocks, "elements": each, "guess": guess * (1 if width == knobs["vector"] else 1.2)}
 
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:
@@ -133,10 +133,12 @@ def _windows(formula: Formula) -> dict[Tensor, list[Load]]:
 
 def _window_size(reads: list[Load], formula: Formula, neighbours: Mapping[Atom, int]) -> float:
     """Of what so many neighbouring elements read, along each axis."""
+    if any(map(has_computed_subscript, reads)):
+        return math.inf
     total = 1
     for subscripts in zip(*(read.indices for read in reads), strict=True):
         moving = {at.part(lambda atom: atom.vars.isdisjoint(formula.reduce_axes)) for at in subscripts}
-        if len(moving) > 1 or any(isinstance(atom, Computed) for at in subscripts for atom in at.atoms()):
+        if len(moving) > 1:
             return math.inf
         offsets = [at - start for start in moving for at in subscripts]
         slide = sum(abs(weight) * (neighbours.get(atom, 1) - 1) for atom, weight in subscripts[0].terms)

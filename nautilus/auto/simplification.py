@@ -58,7 +58,8 @@ def _regroup(schedule: Schedule) -> bool:
             if alike:
                 return True
         elif banded := hidden_band(formula):
-            schedule.regroup(stage, *banded[:2], band=banded[2])
+            axis, factor, band = banded
+            schedule.regroup(stage, axis, factor, band=band)
             return True
     return False
 

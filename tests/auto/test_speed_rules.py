@@ -7,7 +7,7 @@ from nautilus.auto import Space, structure
 from nautilus.errors import ScheduleError
 from nautilus.lower import lower
 from nautilus.schedule import Schedule
-from tests.kernels import H100, assert_right
+from tests.kernels import H100, assert_right, best_guess
 
 PRODUCT = "A: float32[37, 45]\nB: float32[45, 33]\nC[i, j] += A[i, k] * B[k, j]"
 BATCHED = "A: float32[3, 20, 24]\nB: float32[3, 24, 16]\nC[b, i, j] += A[b, i, k] * B[b, k, j]"
@@ -59,8 +59,8 @@ def test_an_order_must_be_a_permutation(order):
 
 
 def test_a_row_stays_in_registers_although_another_stage_gathers_from_it():
-    program, space = space_of(LOSS)
-    schedule = space.schedule(space.starts()[0])
+    program = lang.parse(LOSS)
+    schedule = best_guess(program)
     assert 's.cache_read("logits", "local"' in schedule.to_python()
     assert len(lower(schedule, program.args, H100).module.launches) == 1
     assert_right(program, schedule)
@@ -88,19 +88,18 @@ def test_a_band_is_tiled_like_a_product(formula, length, monkeypatch):
 
 @pytest.mark.parametrize(("length", "regrouped"), [(256, False), (4096, True), (4099, True)])
 def test_a_band_takes_a_second_launch_only_if_it_is_large(length, regrouped):
-    _, space = space_of(
+    program = lang.parse(
         f"Q: float32[{length}, 32]\nR: float32[{length + 63}, 32]\nS: float32[{length}, 64]\n"
         "S[i, d] += Q[i, k] * R[i + d, k]"
     )
-    assert ('s.regroup("S", "i", 32, band="d")' in space.schedule(space.starts()[0]).to_python()) == regrouped
+    assert ('s.regroup("S", "i", 32, band="d")' in best_guess(program).to_python()) == regrouped
 
 
 @pytest.mark.parametrize("length", [1, 16, 17])
 def test_a_tiled_band_replays_on_few_groups(length):
     text = "N = 65536\nQ: float32[N, 16]\nR: float32[N + 8, 16]\nS: float32[N, 9]\n"
     text += "S[i, d] += Q[i, k] * R[i + d, k]"
-    _, space = space_of(text)
-    steps, program = space.schedule(space.starts()[0]).to_python(), lang.parse(text, N=length)
+    steps, program = best_guess(lang.parse(text)).to_python(), lang.parse(text, N=length)
     assert "i_group" in steps
     assert_right(program, Schedule.from_python(program.outputs, steps))
 
@@ -128,8 +127,8 @@ def test_a_gather_is_regrouped_only_into_whole_groups():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_large_matrix_is_read_once_for_two_vectors(dtype):
-    program, space = space_of(f"A: {dtype}[260, 257]\nX: {dtype}[2, 257]\nY[b, i] += A[i, k] * X[b, k]")
-    schedule = space.schedule(space.starts()[0])
+    program = lang.parse(f"A: {dtype}[260, 257]\nX: {dtype}[2, 257]\nY[b, i] += A[i, k] * X[b, k]")
+    schedule = best_guess(program)
     assert ".cache_operands(" in schedule.to_python()
     assert_right(program, schedule)
 
