@@ -2,10 +2,12 @@
 
 compiler      AOTAutograd turns Dynamo's graph into ATen graphs, and `linking` takes each through the rest
 partition     pieces that Nautilus can express, among nodes that stay with PyTorch; `cuts` part long ones
+scratch       results that nobody reads, which PyTorch only allocates
 excerpts      what each piece must read, give and overwrite
 translation   its program, on tensors in their `layouts`
 ordering      its kernel: from `tuning`, from the `cache`, or from `building`
 assembly      the function that takes the graph's place, whose `calls` launch the kernels
+aliasing      calls on inputs that have come to overlap, which go back to PyTorch
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -10,19 +10,28 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
 
+from nautilus.backend.aliasing import guarded
 from nautilus.backend.linking import Compiled, compile_aten
 from nautilus.backend.nodes import Family, example, family, place, tensors_of, title
 from nautilus.backend.partition import why_not_on
 from nautilus.backend.reports import GraphReport, Left, record
 from nautilus.backend.settings import Settings
+from nautilus.backend.symbols import fix_head_widths
 from nautilus.frontends.torch import decompositions
 
 _NUMBERS = itertools.count()
+# PyTorch recomputes nothing across these, and would save every log-probability for the backward pass.
+# In steps, the logits and two numbers a row are enough.
+_RECOMPUTED = [
+    getattr(torch.ops.aten, name)
+    for name in ("_log_softmax", "nll_loss_forward", "nll_loss2d_forward", "detach")
+]
 _TF32_FLAGS: dict[Family, Any] = {
     "product": torch.backends.cuda.matmul,
     "convolution": torch.backends.cudnn.conv,
@@ -38,6 +47,8 @@ def compile_captured(module: GraphModule, inputs: Sequence[Any], settings: Setti
     settings = replace(settings, is_fake=any(map(is_fake, inputs)))
 
     def compiler(kind: str, aten: GraphModule, _: Sequence[Any]) -> _AtenGraph:
+        if kind != "backward":
+            fix_head_widths(aten.graph)
         graph = _AtenGraph(aten, f"{name}, {kind}", settings)
         compiled = graph.current()
         if kind != "backward":  # asked of symbols, this adds guards, so that a larger size compiles again
@@ -49,10 +60,10 @@ def compile_captured(module: GraphModule, inputs: Sequence[Any], settings: Setti
         fw_compiler=partial(compiler, "forward"),
         bw_compiler=partial(compiler, "backward"),
         partition_fn=min_cut_rematerialization_partition,
-        decompositions=decompositions(),
+        decompositions=decompositions() | get_decompositions(_RECOMPUTED),
         keep_inference_input_mutations=True,
     )(module, inputs)
-    return compiled
+    return guarded(compiled, module.forward, inputs)
 
 
 def _as_captured(module: GraphModule, name: str, reason: str) -> Callable[..., Any]:

@@ -78,7 +78,9 @@ def compile_aten(module: GraphModule, name: str, settings: Settings, tf32: Mappi
                 sizes = zip(own.symbols, own.program.dynamic, strict=True)
                 limits.update((*symbols.homes[symbol], size.lo, size.hi) for symbol, size in sizes)
 
-        reasons = {step: parts.reasons[step] for step in steps if isinstance(step, Node)}
+        reasons = {
+            step: parts.reasons[step] for step in steps if isinstance(step, Node) and step in parts.reasons
+        }
         for excerpt, failure in failures.items():
             reasons |= dict.fromkeys(_operators([excerpt]), reason := _reason(failure))
             warnings.warn(f"Nautilus leaves a part of a graph to PyTorch. {reason}", stacklevel=1)

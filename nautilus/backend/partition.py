@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from nautilus.backend.cuts import cut
 from nautilus.backend.layouts import Layout, hint, is_dense
 from nautilus.backend.nodes import Family, example, family, is_item, is_view, sources, tensors_of
+from nautilus.backend.scratch import allocate_scratch
 from nautilus.backend.symbols import Symbols
 from nautilus.frontends.torch import refusal
 
@@ -39,6 +40,7 @@ class Partition:
 
 def partition(graph: Graph, symbols: Symbols, emulates: bool, tf32: Mapping[Family, bool]) -> Partition:
     """Keeps the graph's order, but that PyTorch's nodes step before or behind a piece rather than end it."""
+    scratch = allocate_scratch(graph)
     steps: list[Piece | Node] = []
     reasons, repeated = dict[Node, str](), set[Node]()
     piece, behind = Piece(), list[Node]()
@@ -55,7 +57,9 @@ def partition(graph: Graph, symbols: Symbols, emulates: bool, tf32: Mapping[Fami
     for node in (node for node in graph.nodes if node.op == "call_function" and node not in symbols.sizes):
         operands = [x for x in node.all_input_nodes if x not in symbols.sizes]
         awaited = max((awaits.get(x, 0) for x in operands), default=0)
-        if is_item(node):
+        if node in scratch:
+            steps.append(node)
+        elif is_item(node):
             awaits[node] = awaited
             if operands[0] in repeated:
                 repeated.add(node)
@@ -101,7 +105,7 @@ def _why_left(node: Node, symbols: Symbols, emulates: bool) -> str | None:
     results = tensors_of(node)
     operands = [tensor for operand in node.all_input_nodes for tensor in tensors_of(operand)]
     if not all(map(symbols.cover, (node, *node.all_input_nodes))):
-        return "It has a size or a number that depends on data."
+        return "It has a size or a number that depends on data, or a negative number that may change."
     if not results:
         return "There is no formula for it."
     device = results[0].device
@@ -109,8 +113,7 @@ def _why_left(node: Node, symbols: Symbols, emulates: bool) -> str | None:
         return elsewhere
     if any(x.device != device and (x.ndim or x.device.type != "cpu") for x in (*operands, *results)):
         return "It has tensors on two devices."
-    if reason := refusal(node):
-        cause = reason.removeprefix(f"{node.target}: ")
+    if cause := refusal(node):
         return f"{cause[:1].upper()}{cause[1:]}."
     if not is_view(node) and not all(map(is_dense, results)) and _gaps_may_show(node):
         return "Its result has gaps in memory."

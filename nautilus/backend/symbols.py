@@ -19,8 +19,7 @@ class Symbols:
         for position, node in enumerate(graph.find_nodes(op="placeholder")):
             value = example(node)
             for axis, x in enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]:
-                # One without a hint came from data, so nobody knows a typical value to schedule for.
-                if isinstance(x, torch.SymInt) and x.node.expr.is_Symbol and x.node.hint is not None:
+                if isinstance(x, torch.SymInt) and x.node.expr.is_Symbol and _could_be_a_size(x.node.hint):
                     self.homes.setdefault(x.node.expr, (position, axis))
                     self._examples[x.node.expr] = x
         for node in graph.nodes:
@@ -35,6 +34,18 @@ class Symbols:
     def used_by(self, graph: Graph) -> list[torch.SymInt]:
         used = set().union(*map(_symbols_of, graph.nodes))
         return [self._examples[symbol] for symbol in sorted(used, key=str)]
+
+
+def fix_head_widths(graph: Graph) -> None:
+    """Attention shares a launch only if a row of a head fits a tile. Another width then compiles again."""
+    for node in (node for node in graph.nodes if "_scaled_dot_product_" in str(node.target)):
+        for query_key_or_value in node.args[:3]:
+            int(example(query_key_or_value).shape[-1])  # which adds the guard
+
+
+def _could_be_a_size(hint: int | None) -> bool:
+    """A symbol without a hint came from data, so nobody knows a typical value to schedule for."""
+    return hint is not None and hint >= 0
 
 
 def _symbols_of(node: Node) -> set[Any]:

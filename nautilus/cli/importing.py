@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import runpy
 import sys
 import traceback
@@ -39,11 +40,14 @@ def import_module(
     if output and output.exists() and output.samefile(path):
         raise ArgumentError(f"The notation would overwrite {path}.", "Name another file after -o.")
     require_torch()
-    sys.path.insert(0, str(path.resolve().parent))  # so that it can import the files beside it
     with contextlib.redirect_stdout(sys.stderr):  # what it prints is no part of the notation
         match _returned_by(path, name):
             case Program(text=str()) as program:
                 pass
+            case [module, dict() as keywords] if callable(module):
+                program = from_torch(module, **keywords)
+            case [module, tuple() | list() as inputs, dict() as keywords] if callable(module):
+                program = from_torch(module, *inputs, **keywords)
             case [module, tuple() | list() as inputs] | [module, *inputs] if callable(module):
                 program = from_torch(module, *inputs)
             case other:
@@ -57,13 +61,21 @@ def import_module(
 
 
 def _returned_by(path: Path, name: str) -> Any:
+    """The file may import those beside it and those of its package, and sees no command-line arguments."""
+    folders = path.resolve().parents
+    packages = list(itertools.takewhile(lambda x: (x / "__init__.py").is_file(), folders))
+    sys.path[:0] = map(str, dict.fromkeys([folders[len(packages)], folders[0]]))
+    module = ".".join([*(x.name for x in reversed(packages)), "imported"])
+    arguments, sys.argv = sys.argv, [str(path)]
     try:
-        if not callable(function := runpy.run_path(str(path), run_name="imported").get(name)):
+        if not callable(function := runpy.run_path(str(path), run_name=module).get(name)):
             raise ArgumentError(f"{path} has no function {name}.", _WANTED)
         return function()
     except NautilusError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [x.lineno for x in traceback.extract_tb(error.__traceback__) if x.filename == str(path)]
         place = f", line {lines[-1]}," if lines else ""
         raise ArgumentError(f"{path}{place} raised {type(error).__name__}: {error}") from None
+    finally:
+        sys.argv = arguments

@@ -113,6 +113,8 @@ class Subject:
         if self.target.platform == "hip":
             complain("note: The HIP that Nautilus prints has not been run on AMD hardware.")
         if path is not None:
+            for flag in (x for x in ("store", "disable") if getattr(self.options, x)):
+                complain(f"warning: --{flag} steers automatic schedules, and has no effect on {path}.")
             return Chosen(self.read_schedule(path), "hand-written", f"the schedule in {path}")
         try:
             if stored := best_stored(self.program, self.target, self.options):

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from nautilus.frontends.torch import ImportedProgram
 
 
-def from_torch(module_or_function: Any, *example_inputs: Any, dynamic_shapes: Any = None) -> ImportedProgram:
+def from_torch(
+    module_or_function: Any, /, *example_inputs: Any, dynamic_shapes: Any = None, **keyword_inputs: Any
+) -> ImportedProgram:
     """The program that a PyTorch module or function computes on inputs like these.
 
     Its `.text` is notation, and `.arrays(*inputs)` lists the tensors to pass.
@@ -20,7 +22,7 @@ def from_torch(module_or_function: Any, *example_inputs: Any, dynamic_shapes: An
     require_torch()
     from nautilus.frontends import torch
 
-    return torch.from_torch(module_or_function, *example_inputs, dynamic_shapes=dynamic_shapes)
+    return torch.from_torch(module_or_function, example_inputs, keyword_inputs, dynamic_shapes)
 
 
 def require_torch() -> None:

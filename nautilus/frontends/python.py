@@ -98,6 +98,17 @@ def recurrence(
     return define(name, axes, operand_of(formula), own.dtype, own=own)
 
 
+def detach(tensor: Tensor, name: str = "detached", custom: str = "") -> Tensor:
+    """A tensor of the same values, through which no gradient flows back.
+
+    `custom` names a gradient that it has instead, which makes `grad` refuse it.
+    """
+    if not isinstance(tensor, Tensor):
+        raise DefinitionError("detach takes a whole tensor.", "Write nt.detach(X)[i], not nt.detach(X[i]).")
+    axes, formula = _traced(checked_name(name), tensor.shape, lambda *at: tensor[at])
+    return define(name, axes, operand_of(formula), tensor.dtype, detached=True, custom=custom)
+
+
 def _updated(tensor: object) -> Tensor:
     if not isinstance(tensor, Input):
         raise DefinitionError(f"Only an input can be updated in place, which {tensor!r} is not.")
@@ -221,7 +232,7 @@ def _function(name: str) -> Callable[..., Value]:
 
 abs, sign, floor, ceil, round, trunc = map(_function, ("abs", "sign", "floor", "ceil", "round", "trunc"))
 exp, exp2, expm1, log, log2, log1p = map(_function, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
-sqrt, rsqrt, erf, isnan, isinf = map(_function, ("sqrt", "rsqrt", "erf", "isnan", "isinf"))
+sqrt, rsqrt, erf, erfc, isnan, isinf = map(_function, ("sqrt", "rsqrt", "erf", "erfc", "isnan", "isinf"))
 sin, cos, tan, sinh, cosh, tanh = map(_function, ("sin", "cos", "tan", "sinh", "cosh", "tanh"))
 asin, acos, atan, atan2 = map(_function, ("asin", "acos", "atan", "atan2"))
 sigmoid, relu, gelu, silu, softplus = map(_function, ("sigmoid", "relu", "gelu", "silu", "softplus"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import numpy as np
@@ -143,6 +144,13 @@ class Compute(Tensor, math_level.Compute):
     pass
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Detached(Compute):
+    """Its formula passes no gradient back. To all but `grad` it is a stage like any other."""
+
+    custom: str = ""  # names a gradient that it has instead, and that the program does not hold
+
+
 class Scatter(Compute, math_level.Scatter):
     pass
 
@@ -215,6 +223,8 @@ def define(
     any_order: bool = False,
     old: math_level.Tensor | None = None,
     own: math_level.Tensor | None = None,
+    detached: bool = False,
+    custom: str = "",
 ) -> Compute:
     """The stage that holds `formula` at every value of `axes`, in `dtype` or else in its own type.
 
@@ -223,10 +233,9 @@ def define(
     body = convert(formula, dtype or common_type(formula))
     _check_formula(name, body, axes)
     body = carrying(body, own, axes) if own else body
-    shape = shape_of(name, [axis.extent for axis in axes])
-    return folded(
-        Compute(name, shape, body.dtype, tuple(axes), body, line=line, any_order=any_order, old=old)
-    )
+    shape, kind = shape_of(name, [axis.extent for axis in axes]), Detached if detached else Compute
+    stage = kind(name, shape, body.dtype, tuple(axes), body, line=line, any_order=any_order, old=old)
+    return folded(replace(stage, custom=custom) if isinstance(stage, Detached) else stage)
 
 
 def define_scatter(

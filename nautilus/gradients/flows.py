@@ -10,7 +10,7 @@ from functools import reduce
 from nautilus.gradients.arithmetic import negative, over, times, without_divisors
 from nautilus.gradients.forward import reduction_of
 from nautilus.gradients.partials import partials
-from nautilus.gradients.stages import Stages, element_of, reads_in_range
+from nautilus.gradients.stages import Stages, reads_in_range
 from nautilus.gradients.transposing import Flow
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import TRUE, Load, Op, Put, Ranked, Reduce, all_of, cast, const, less, op, substitute
@@ -18,6 +18,7 @@ from nautilus.ir.index import Index, Var, flatten, index, unflatten
 from nautilus.ir.node import Expr
 from nautilus.ir.scatter import riding, told_apart
 from nautilus.ir.tensor import Compute, Scatter, Tensor, with_own_reads
+from nautilus.schedule.formula import element_of
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Backward:
         self.stage, self.adjoint, self.active, self.stages = stage, adjoint, active, stages
         self.body = stage.put if isinstance(stage, Scatter) else with_own_reads(stage)
         self.dtype = "float64" if any(x.dtype == "float64" for x in expr.walk(self.body)) else "float32"
-        self.seed = cast(element_of(adjoint.tensor, stage.axis), self.dtype)
-        self.result = element_of(stage, stage.axis)
+        self.seed = cast(element_of(adjoint.tensor, *stage.axis), self.dtype)
+        self.result = element_of(stage)
 
     def flows(self) -> Iterator[Flow]:
         if isinstance(self.stage, Scatter):

@@ -11,18 +11,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nautilus.gradients.stages import Stages, element_of, reads_in_range
+from nautilus.frontends.values import Detached
+from nautilus.gradients.stages import Stages, reads_in_range
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import COMBINERS, TRUE, Load, Op, Put, Ranked, Reduce, all_of, cast, op
 from nautilus.ir.index import Var
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Compute, Program, Scatter
-from nautilus.schedule.formula import Formula
+from nautilus.schedule.formula import Formula, element_of
 from nautilus.schedule.prefixes import Prefix
 
 
-def forward(program: Program, stages: Stages) -> list[Compute]:
-    """The twins of the program's outputs."""
+def forward(program: Program, stages: Stages) -> dict[object, Compute]:
+    """The twin of each stage."""
     twins: dict[object, Compute] = {}
 
     def redirected(node: Expr) -> Expr | None:
@@ -38,8 +39,12 @@ def forward(program: Program, stages: Stages) -> list[Compute]:
         if isinstance(stage, Scatter):
             twins[stage] = rebuilder.scatter(stage, expr.rewrite(stage.put, redirected))
         else:
-            twins[stage] = rebuilder.stage(name, stage.axis, expr.rewrite(stage.body, redirected))
-    return [twins[output] for output in program.outputs]
+            twin = twins[stage] = rebuilder.stage(name, stage.axis, expr.rewrite(stage.body, redirected))
+            if isinstance(stage, Detached):  # for the gradient of the gradient too
+                twins[stage] = Detached(
+                    twin.name, twin.shape, twin.dtype, twin.axis, twin.body, custom=stage.custom
+                )
+    return twins
 
 
 def reduction_of(body: Expr) -> Reduce | None:
@@ -72,7 +77,7 @@ class _Rebuilder:
                 needed = expr.implied(all_of([guard, condition]), lambda part: not expr.loads(part))
                 own = reduction.over(reduction.axes, reduction.term, all_of([needed, reduction.where]))
             axes = [axis for axis in scope if axis in own.vars]
-            reads[reduction] = element_of(self.stage(f"{self.name}_{own.kind}", axes, own), axes)
+            reads[reduction] = element_of(self.stage(f"{self.name}_{own.kind}", axes, own), *axes)
         return expr.replace_nodes(value, reads)
 
     def as_scan(self, reduction: Reduce, axes: Sequence[Var]) -> Expr:
@@ -97,12 +102,12 @@ class _Rebuilder:
 
         def scattered(role: str, what: Put) -> Load:
             tensor = self.stages.scatter(f"{self.name}_{role}", stage.shape, stage.updates, what)
-            return element_of(tensor, stage.axis)
+            return element_of(tensor, *stage.axis)
 
         value: Expr = scattered("updates", put)
         if stage.old and put.merge == "add":
-            value = op("add", cast(element_of(stage.old, stage.axis), put.dtype), value)
+            value = op("add", cast(element_of(stage.old, *stage.axis), put.dtype), value)
         elif stage.old:
             is_written = scattered("written", Put("last", put.at, TRUE, put.where))
-            value = op("where", is_written, value, element_of(stage.old, stage.axis))
+            value = op("where", is_written, value, element_of(stage.old, *stage.axis))
         return self.stages.compute(self.name, stage.axis, cast(value, stage.dtype))

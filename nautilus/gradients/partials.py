@@ -62,6 +62,7 @@ _DERIVATIVES: dict[str, Callable[..., tuple[object, ...]]] = {
     "cosh": lambda y, x: (f.sinh(x),),
     "tanh": lambda y, x: (1 - y**2,),
     "erf": lambda y, x: (f.exp(-(x**2)) * (2 / math.sqrt(math.pi)),),
+    "erfc": lambda y, x: (f.exp(-(x**2)) * (-2 / math.sqrt(math.pi)),),
     "sigmoid": lambda y, x: (y * (1 - y),),
 }
 _FLAT = (*ROUNDINGS, "floordiv")

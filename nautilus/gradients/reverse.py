@@ -11,11 +11,12 @@ from nautilus import frontends
 from nautilus.errors import ArgumentError
 from nautilus.frontends.core.names import did_you_mean
 from nautilus.frontends.core.recurrences import carrying
+from nautilus.frontends.values import Detached
 from nautilus.gradients.arithmetic import any_of, only_if, plus
 from nautilus.gradients.flows import Adjoint, Backward
 from nautilus.gradients.forward import forward
 from nautilus.gradients.shifts import idle_maxima
-from nautilus.gradients.stages import Stages, element_of
+from nautilus.gradients.stages import Stages
 from nautilus.gradients.transposing import Flow, Share, Transposer
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import FALSE, TRUE, Load, cast, const
@@ -23,33 +24,46 @@ from nautilus.ir.index import Var, index
 from nautilus.ir.names import Namer, identifier
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Compute, Input, Program, Scatter, Tensor, in_order
+from nautilus.schedule.formula import element_of
 
 _MOST_SHARES = 32  # in one formula
 _LARGEST_SUPPORT = 40  # operations; along a chain of selections it would grow without end
 
 
-def grad(program: Program | Sequence[Tensor], wrt: Iterable[str | Tensor] | str | None = None) -> Program:
+def grad(
+    program: Program | Sequence[Tensor],
+    wrt: Iterable[str | Tensor] | str | None = None,
+    *,
+    of_updates: bool = False,
+) -> Program:
     """The program that takes the inputs, then `d_Y` for each float output, and gives `d_X` for each of `wrt`.
 
     `program` may also be a list of arguments, as `nt.build` takes it. By default `wrt` is every float input.
+    With `of_updates`, the new values of the `inout` tensors count as further outputs.
     """
     program = _as_program(program)
     names = {tensor: program.names[tensor] for tensor in program.inputs}
     names |= {stage.old: program.names[stage] for stage in program.results if stage.old}
     chosen = _chosen(names, wrt)
-    if not (outputs := [output for output in program.outputs if output.dtype in dtypes.FLOATS]):
-        remedy = "An update in place is no output: add one that copies it." * bool(program.results[0].old)
+    results = [*program.outputs, *(stage for stage in program.results if stage.old and of_updates)]
+    if not (outputs := [output for output in results if output.dtype in dtypes.FLOATS]):
+        remedy = "An update in place is no output, except with of_updates=True." * bool(
+            program.results[0].old
+        )
         raise ArgumentError("The program has no float output, so it has no gradient.", remedy)
 
     stages = Stages([*names.values(), *(size.name for size in program.dynamic)])
-    seeds = [Input(stages.name(f"d_{program.names[x]}"), x.shape, _adjoint_type(x)) for x in outputs]
+    seeds = [
+        Input(stages.name(f"d_{program.names[x]}{'_new' * bool(x.old)}"), x.shape, _adjoint_type(x))
+        for x in outputs
+    ]
     titles = [stages.name(f"d_{names[tensor]}") for tensor in chosen]
-    twins = dict(zip(program.outputs, forward(program, stages), strict=True))
+    twins = forward(program, stages)
     sweep = _Sweep({twins[output]: seed for output, seed in zip(outputs, seeds, strict=True)}, chosen, stages)
     gradients = [replace(sweep.gradient(x), name=title) for x, title in zip(chosen, titles, strict=True)]
 
     subject = f"{_listed(program.names[x] for x in outputs)} by {_listed(names[x] for x in chosen)}"
-    text = frontends.to_notation(Program((*program.inputs, *seeds, *gradients)))
+    text = frontends.to_notation(Program((*program.inputs, *seeds, *gradients)), brief=True)
     return frontends.parse(f"# The gradient of {subject}.\n{text}")
 
 
@@ -93,6 +107,10 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(first[:8]) + " and others" * (len(first) > 8)
 
 
+def _custom(stage: Compute) -> str:
+    return stage.custom if isinstance(stage, Detached) and stage.dtype in dtypes.FLOATS else ""
+
+
 def _adjoint_type(tensor: Tensor) -> str:
     return "float32" if tensor.dtype in dtypes.FLOAT8 else tensor.dtype
 
@@ -106,14 +124,18 @@ class _Sweep:
         computed = [tensor for tensor in tensors if isinstance(tensor, Compute)]
         idle, self.active = idle_maxima(computed, seeds), set(chosen)
         for stage in computed:
-            if (
-                stage.dtype in dtypes.FLOATS
-                and stage not in idle
-                and not self.active.isdisjoint(stage.operands)
-            ):
+            passes_on = stage.dtype in dtypes.FLOATS and stage not in idle and not isinstance(stage, Detached)
+            # A custom gradient may reach an input that the formula does not even read.
+            if _custom(stage) or (passes_on and not self.active.isdisjoint(stage.operands)):
                 self.active.add(stage)
         for stage in reversed(computed):
             if stage in self.active and (stage in seeds or self.flows[stage]):
+                if custom := _custom(stage):
+                    raise ArgumentError(
+                        f"The gradient of {stage.name} is set by {custom}, and is not in the program.",
+                        "In the text, take custom_gradient(...) away for the formula's own derivative, "
+                        "or write the gradient with detach. torch.compile runs PyTorch's own.",
+                    )
                 for flow in Backward(stage, self.adjoint(stage), self.active, stages).flows():
                     self.flows[flow.read.source].append(flow)
 
@@ -128,7 +150,7 @@ class _Sweep:
         axes = self.axes_for(stage)
         shares = self.shares(stage, axes)
         if stage in self.seeds:
-            shares.insert(0, Share(TRUE, element_of(self.seeds[stage], axes), False))
+            shares.insert(0, Share(TRUE, element_of(self.seeds[stage], *axes), False))
         support = any_of(share.guard for share in shares)
         is_dense = any(share.guard is TRUE and not share.has_gaps for share in shares)
         has_gaps = not is_dense and any(share.has_gaps for share in shares)

@@ -13,6 +13,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from nautilus.frontends.values import Detached
 from nautilus.gradients.forward import reduction_of
 from nautilus.ir import dtypes
 from nautilus.ir.expr import Load, Op, Reduce, constant_value, substitute, walk
@@ -50,7 +51,8 @@ def idle_maxima(stages: Sequence[Compute], outputs: Collection[Compute]) -> set[
         try:
             while (position := position + 1) <= end:
                 stage = stages[position]
-                is_reached = stage not in idle and any(operand in shifts for operand in stage.operands)
+                is_constant = stage in idle or isinstance(stage, Detached)
+                is_reached = not is_constant and any(operand in shifts for operand in stage.operands)
                 if is_reached and (shift := _of_stage(stage, shifts)):
                     shifts[stage], end = shift, max(end, last_reader.get(stage, end))
         except _Matters:

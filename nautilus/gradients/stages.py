@@ -9,10 +9,11 @@ from nautilus.frontends.core.bounds import check_bounds
 from nautilus.frontends.core.loads import load
 from nautilus.frontends.values import define_scatter
 from nautilus.ir.expr import Load, Op, Put, all_of, rewrite
-from nautilus.ir.index import Var, as_written, index
+from nautilus.ir.index import Var, as_written
 from nautilus.ir.names import Namer
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Compute, Input, Scatter, Tensor
+from nautilus.schedule.formula import element_of
 
 
 class Stages:
@@ -25,7 +26,7 @@ class Stages:
 
     def element(self, name: str, axes: Sequence[Var], body: Expr) -> Load:
         """A read of a new stage that holds `body`."""
-        return element_of(self.compute(name, axes, body), axes)
+        return element_of(self.compute(name, axes, body), *axes)
 
     def scatter(self, name: str, shape: Sequence[int], updates: Sequence[Var], put: Put) -> Scatter:
         target, tidy = Input(self.name(name), tuple(shape), put.dtype), _tidied(put)
@@ -34,10 +35,6 @@ class Stages:
         return define_scatter(
             target, updates, subscripts, tidy.value, adds=adds, in_place=False, condition=tidy.where
         )
-
-
-def element_of(tensor: Tensor, axes: Iterable[Var]) -> Load:
-    return Load(tensor, tuple(map(index, axes)))
 
 
 def is_gather(node: Expr) -> bool:

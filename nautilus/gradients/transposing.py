@@ -15,13 +15,14 @@ from functools import reduce
 from nautilus.gradients.arithmetic import factored, only_if, times
 from nautilus.gradients.cases import MOST_CASES, linear_cases
 from nautilus.gradients.ragged import RowFinder
-from nautilus.gradients.stages import Stages, element_of, reads_in_range
+from nautilus.gradients.stages import Stages, reads_in_range
 from nautilus.ir import expr
 from nautilus.ir.dtypes import HALVES
 from nautilus.ir.expr import TRUE, Load, Op, Put, Reduce, all_of, at_most, cast, conjuncts, const, substitute
 from nautilus.ir.index import Var
 from nautilus.ir.inversion import inverse
 from nautilus.ir.node import Expr
+from nautilus.schedule.formula import element_of
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Transposer:
         update = self.summed(inner, flow.guard, flow.factors, flow.read.dtype)
         put, shape = Put("add", flow.read.indices, update.value, update.guard), [x.extent for x in element]
         scatter = self.stages.scatter(f"d_{flow.read.source.name}_scattered", shape, updates, put)
-        return Share(TRUE, element_of(scatter, element), True)
+        return Share(TRUE, element_of(scatter, *element), True)
 
     def summed(self, axes: Sequence[Var], guard: Expr, factors: Sequence[Expr], dtype: str) -> Share:
         """Factors that all terms share stand outside the sum, if it is known that there is a term."""

@@ -14,6 +14,7 @@ from nautilus.codegen.names import ascii_name
 from nautilus.errors import ArgumentError
 from nautilus.files import write_file
 from nautilus.frontends import to_notation
+from nautilus.frontends.values import Detached
 from nautilus.gradients import grad
 from nautilus.ir import freedoms
 from nautilus.ir.shapes import check_readable
@@ -148,9 +149,9 @@ class Kernel:
         write_file(path, self.standalone(path.name, timing).encode(), None if replace else refusal)
         return path
 
-    def gradient(self, wrt: Sequence[str | Tensor] | None = None) -> "Kernel":
+    def gradient(self, wrt: Sequence[str | Tensor] | None = None, of_updates: bool = False) -> "Kernel":
         """Of `grad(program, wrt)`, by its default schedule, under the numeric rules that this one follows."""
-        program, module = grad(self.program, wrt), self.lowered.module
+        program, module = grad(self.program, wrt, of_updates=of_updates), self.lowered.module
         tf32, atomics = (freedom in module.freedoms for freedom in (freedoms.TF32, freedoms.ATOMIC))
         schedule = default_schedule(
             program.outputs, self.target, tf32=tf32, strict=module.strict, atomics=atomics
@@ -164,7 +165,9 @@ class Kernel:
         """
         # PyTorch caches compiled graphs on disk by the operator's name, so the name follows the code.
         ranges = [(size.lo, size.hi, size.multiple_of) for size in self.program.dynamic]
-        digest = hashlib.sha256(f"{self!r}{ranges}{self.source}".encode(errors="replace")).hexdigest()[:12]
+        detached = [isinstance(stage, Detached) and (stage.custom or True) for stage in self.program.stages]
+        facts = f"{self!r}{ranges}{detached}{self.source}"
+        digest = hashlib.sha256(facts.encode(errors="replace")).hexdigest()[:12]
         return pytorch.register(f"{ascii_name(self.name)}_{digest}{'_emulated' * emulate}", self, emulate)
 
     def _timing(self) -> str:

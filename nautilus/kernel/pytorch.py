@@ -3,7 +3,7 @@
 import importlib
 import json
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 from nautilus.errors import ArgumentError, NautilusError
@@ -12,6 +12,8 @@ from nautilus.ir.shapes import SizeReader, calculator
 from nautilus.ir.tensor import Compute, Program, Tensor
 from nautilus.kernel.arguments import check_type, unwrap
 from nautilus.runtime.arrays import as_numpy
+
+_Run = Callable[[Sequence[Any]], list[Any]]  # from the inputs to the outputs
 
 # Registering a name again would break the operator that was handed out for it before.
 _REGISTERED: dict[str, Any] = {}
@@ -26,7 +28,7 @@ class Differentiable(Protocol):
 
     def emulate(self, *arrays: Any) -> Any: ...
 
-    def gradient(self, wrt: Sequence[Tensor]) -> "Differentiable": ...
+    def gradient(self, wrt: Sequence[Tensor], of_updates: bool = False) -> "Differentiable": ...
 
 
 def register(name: str, kernel: Differentiable, emulated: bool) -> Any:
@@ -41,26 +43,80 @@ def register(name: str, kernel: Differentiable, emulated: bool) -> Any:
     if name in _REGISTERED:
         return _REGISTERED[name]
 
-    describe_outputs, run = _describer(torch, program), _runner(torch, kernel, emulated)
+    describe, run = _describer(torch, program), _runner(torch, kernel, emulated)
     given = [tensor for tensor in program.args if tensor not in program.outputs]
-    updated = [f"input{at}" for at, tensor in enumerate(given) if isinstance(tensor, Compute)]
-    kinds = (f"Tensor(a{at}!)" if isinstance(x, Compute) else "Tensor" for at, x in enumerate(given))
-    parameters = ", ".join(f"{kind} input{at}" for at, kind in enumerate(kinds))
-    results = "Tensor" if len(program.outputs) == 1 else f"({', '.join('Tensor' for _ in program.outputs)})"
-
-    def forward(*inputs: Any) -> Any:
-        return unwrap(run(inputs))
-
-    schema = f"({parameters}) -> {results}"
-    operator = torch.library.custom_op(f"nautilus::{name}", forward, mutates_args=updated, schema=schema)
-    operator.register_fake(lambda *inputs: unwrap(describe_outputs(inputs)))
-    if not updated:  # PyTorch differentiates no custom operator that changes its arguments
-        _register_derivatives(torch, f"{name}_derivative", operator, kernel, emulated)
+    updated = [at for at, tensor in enumerate(given) if isinstance(tensor, Compute)]
+    operator = differentiable = _define(torch, name, run, describe, len(given), len(program.outputs), updated)
+    results, gradient = [*program.outputs, *(given[at] for at in updated)], kernel.gradient
+    if updated:  # PyTorch differentiates no custom operator that changes its arguments
+        twins = (partial(_on_copies, torch, function, updated) for function in (run, describe))
+        differentiable = _define(
+            torch, f"{name}_on_copies", next(twins), next(twins), len(given), len(results)
+        )
+        _update_by_copying(torch, name, operator, differentiable, updated)
+        gradient = partial(kernel.gradient, of_updates=True)
+    _register_derivatives(
+        torch,
+        name,
+        differentiable,
+        results,
+        lambda needed: gradient([program.inputs[at] for at in needed]),
+        emulated,
+    )
     return _REGISTERED.setdefault(name, operator)
 
 
+def _define(
+    torch: Any, name: str, run: _Run, describe: _Run, inputs: int, outputs: int, updated: Sequence[int] = ()
+) -> Any:
+    parameters = ", ".join(f"Tensor{f'(a{at}!)' * (at in updated)} input{at}" for at in range(inputs))
+    results = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
+
+    def forward(*inputs: Any) -> Any:
+        if torch.autograd.forward_ad._current_level >= 0:  # PyTorch would take the derivative for 0
+            raise NautilusError(
+                "A kernel has no forward-mode derivative.", "Use backward() or autograd.grad."
+            )
+        return unwrap(run(inputs))
+
+    schema, changed = f"({parameters}) -> {results}", [f"input{at}" for at in updated]
+    operator = torch.library.custom_op(f"nautilus::{name}", forward, mutates_args=changed, schema=schema)
+    operator.register_fake(lambda *inputs: unwrap(describe(inputs)))
+    return operator
+
+
+def _on_copies(torch: Any, run: _Run, updated: Sequence[int], inputs: Sequence[Any]) -> list[Any]:
+    """The outputs, and then the new values of the inputs, which are left as they are."""
+    own = [
+        x.clone(memory_format=torch.contiguous_format) if at in updated else x for at, x in enumerate(inputs)
+    ]
+    return [*run(own), *(own[at] for at in updated)]
+
+
+def _update_by_copying(torch: Any, name: str, operator: Any, on_copies: Any, updated: Sequence[int]) -> None:
+    """Where a gradient is needed, `operator` becomes steps that autograd can follow."""
+
+    def in_steps(*inputs: Any) -> Any:
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator(*inputs)
+        results = on_copies(*(x.clone() if at in updated else x for at, x in enumerate(inputs)))
+        results = list(results) if isinstance(results, tuple) else [results]
+        for at in reversed(updated):
+            inputs[at].copy_(results.pop())
+        return unwrap(results)
+
+    for key in "AutogradCPU", "AutogradCUDA":
+        torch.library.impl(f"nautilus::{name}", key, in_steps)
+
+
 def _register_derivatives(
-    torch: Any, name: str, operator: Any, kernel: Differentiable, emulated: bool
+    torch: Any,
+    name: str,
+    operator: Any,
+    results: Sequence[Tensor],
+    gradient: Callable[[Sequence[int]], Differentiable],
+    emulated: bool,
 ) -> None:
     """One operator gives them all, and builds each kernel when it first runs.
 
@@ -70,13 +126,14 @@ def _register_derivatives(
 
     @cache
     def kernel_at(path: str) -> Differentiable:
-        if not (steps := json.loads(path)):
-            return kernel
-        before = kernel_at(json.dumps(steps[:-1]))
-        return before.gradient([before.program.inputs[at] for at in steps[-1]])
+        *earlier, needed = json.loads(path)
+        if not earlier:
+            return gradient(needed)
+        before = kernel_at(json.dumps(earlier))
+        return before.gradient([before.program.inputs[at] for at in needed])
 
     @cache
-    def runner_at(path: str) -> Callable[[Sequence[Any]], list[Any]]:
+    def runner_at(path: str) -> _Run:
         return _runner(torch, kernel_at(path), emulated)
 
     def derive(inputs: Sequence[Any], path: str) -> list[Any]:
@@ -103,7 +160,7 @@ def _register_derivatives(
         ctx.save_for_backward(*inputs[0])
 
     def first(context: Any, *of_outputs: Any) -> tuple[Any, ...]:
-        pairs = zip(of_outputs, kernel.program.outputs, strict=True)
+        pairs = zip(of_outputs, results, strict=True)
         of_floats = [gradient for gradient, output in pairs if output.dtype in dtypes.FLOATS]
         return tuple(gradients(context, context.needs_input_grad, of_floats))
 
@@ -111,14 +168,15 @@ def _register_derivatives(
         return gradients(context, context.needs_input_grad[0], of_outputs), None
 
     schema = "(Tensor[] inputs, str path) -> Tensor[]"
-    derivative = torch.library.custom_op(f"nautilus::{name}", derive, mutates_args=(), schema=schema)
+    derivative = torch.library.custom_op(
+        f"nautilus::{name}_derivative", derive, mutates_args=(), schema=schema
+    )
     derivative.register_fake(describe)
     derivative.register_autograd(further, setup_context=save_further)
     operator.register_autograd(first, setup_context=save_first)
 
 
-def _runner(torch: Any, kernel: Differentiable, emulated: bool) -> Callable[[Sequence[Any]], list[Any]]:
-    """From the inputs to the list of outputs."""
+def _runner(torch: Any, kernel: Differentiable, emulated: bool) -> _Run:
     program = kernel.program
     describe_outputs = _describer(torch, program)
 
@@ -136,7 +194,7 @@ def _runner(torch: Any, kernel: Differentiable, emulated: bool) -> Callable[[Seq
     return in_emulator if emulated else on_gpu
 
 
-def _describer(torch: Any, program: Program) -> Callable[[Sequence[Any]], list[Any]]:
+def _describer(torch: Any, program: Program) -> _Run:
     """It checks the inputs as a call would, and makes empty outputs. The tensors may be fake."""
     given = [tensor for tensor in program.args if tensor not in program.outputs]
     reader = SizeReader(given, program.dynamic)

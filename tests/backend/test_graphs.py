@@ -4,7 +4,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+
 from nautilus import backend  # noqa: E402
+from nautilus.backend.excerpts import Excerpt, excerpts  # noqa: E402
+from nautilus.backend.partition import partition  # noqa: E402
+from nautilus.backend.symbols import Symbols  # noqa: E402
 from nautilus.errors import ArgumentError  # noqa: E402
 from tests.backend.compiling import assert_agrees, compiled, left  # noqa: E402
 
@@ -168,6 +173,44 @@ def test_numbers_that_change_from_call_to_call(randn):
     for scale, count in (0.5, 3), (1.5, 7), (2.5, 0):
         torch.testing.assert_close(ours(x, scale, count), function(x, scale, count))
     assert not left()
+    torch.testing.assert_close(ours(x, 0.5, -3), function(x, 0.5, -3))
+    assert "negative number" in backend.report().left[0].reason
+
+
+def test_inputs_that_come_to_share_memory_change_as_in_eager(randn):
+    def function(a, b):
+        return a.add_(1) * b
+
+    ours, x = compiled(function), randn(9)
+    ours(randn(8), randn(8))
+    y = x.clone()
+    with pytest.warns(UserWarning, match="share memory"):
+        torch.testing.assert_close((ours(x[:8], x[1:]), x), (function(y[:8], y[1:]), y))
+
+
+@pytest.mark.parametrize(
+    ("name", "middle"),
+    [("flash", ()), ("efficient", (None, True)), ("cudnn", (None, True))],
+)
+def test_the_random_state_of_attention_without_dropout_is_in_no_kernel(name, middle):
+    def function(q):
+        results = getattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention")(q, q, q, *middle)
+        return [x for x in results if isinstance(x, torch.Tensor)]
+
+    graph = make_fx(function, tracing_mode="fake")(torch.empty(1, 2, 32, 16, dtype=torch.half, device="meta"))
+    symbols = Symbols(graph.graph)
+    parts = partition(graph.graph, symbols, False, {"product": False})
+    (excerpt,) = (step for step in excerpts(graph.graph, symbols.sizes, parts) if isinstance(step, Excerpt))
+    assert not parts.reasons and [node.args[1] for node in excerpt.outputs] == [0, 1]
+
+
+def test_attention_of_dynamic_sizes_keeps_the_width_of_its_heads_fixed(randn):
+    ours = compiled(F.scaled_dot_product_attention, dynamic=True)
+    for batch, length in (2, 5), (4, 19):
+        inputs = [randn(batch, 3, length, 8) for _ in range(3)]
+        torch.testing.assert_close(ours(*inputs), F.scaled_dot_product_attention(*inputs))
+    (kernel,) = backend.report().kernels
+    assert kernel.text.count("dynamic(") == 3 and kernel.launches == 1
 
 
 def test_a_size_past_a_kernels_range_compiles_again(randn):
@@ -194,6 +237,18 @@ def test_autocast(randn, device):
     gradients = (torch.autograd.grad(y.float().square().sum(), layer.weight) for y in outputs)
     torch.testing.assert_close(*gradients, rtol=0.02, atol=0.1)
     assert outputs[0].dtype == torch.bfloat16 and not left()
+
+
+def test_cross_entropy_saves_the_narrow_logits_and_no_probabilities(randn, device):
+    def loss(logits):
+        return torch.nn.functional.cross_entropy(logits.float(), labels)
+
+    logits, labels = randn(6, 37).bfloat16().requires_grad_(), torch.arange(6, device=device)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        ours = compiled(loss)(logits)
+    torch.testing.assert_close(*(torch.autograd.grad(y, logits) for y in (ours, loss(logits))))
+    assert {x.dtype for x in saved if x.shape == logits.shape} == {torch.bfloat16} and not left()
 
 
 def test_attention_under_autocast_takes_the_tensor_cores_both_ways(randn, device):

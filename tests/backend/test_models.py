@@ -99,3 +99,16 @@ def test_a_deep_network_is_cut_between_its_layers_which_share_one_kernel(device)
         torch.testing.assert_close(compiled(model)(x), model(x))
     (kernel,) = backend.report().kernels
     assert kernel.calls == 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_a_recurrent_cell_trains_with_nothing_left(kind):
+    cell, x = kind(5, 6).cuda(), torch.randn(3, 5, device="cuda")
+
+    def loss(x):
+        return cell(x, cell(x))[0].sum()
+
+    ours, eager = (torch.autograd.grad(each(x), list(cell.parameters())) for each in (compiled(loss), loss))
+    torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-5)
+    assert not left()

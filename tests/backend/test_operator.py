@@ -97,14 +97,36 @@ def test_a_gradient_passes_through_float8(device):
     assert x.grad.tolist() == [0, 2, 4, 6]
 
 
-def test_an_update_in_place_passes_opcheck_and_refuses_a_backward_pass(device):
-    operator = operator_of("R: inout[float32[4]]\nX: float32[4]\nR[i] = R[i] + X[i]\nY[i] = 2 * X[i]", device)
-    r, x = torch.ones(8, device=device)[::2], torch.ones(4, device=device)
-    torch.library.opcheck(operator, (r, x))
-    y = operator(r, x.requires_grad_())
-    assert r.tolist() == [2] * 4
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        y.sum().backward()
+def test_an_update_in_place_is_differentiated_as_one_of_pytorchs(device):
+    text = "R: inout[float32[4]]\nX: float32[4]\nR[i] = R[i] ** 2 * X[i]\nY[i] = R[i] * X[i]"
+    operator, x = operator_of(text, device), torch.arange(1.0, 5, device=device)
+    torch.library.opcheck(operator, (torch.ones(8, device=device)[::2], x))
+
+    def loss(update, x):
+        r = x.repeat(2).sin()
+        return (update(r[::2], x) * x).sum() + (r * r).sum()
+
+    def like_pytorch(r, x):
+        return r.copy_(r.clone() ** 2 * x) * x
+
+    traced = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    assert torch.allclose(loss(operator, x), loss(like_pytorch, x))
+    losses = loss(like_pytorch, x.requires_grad_()), loss(operator, x), traced(operator, x)
+    wanted, *ours = ((each, torch.autograd.grad(each, x)) for each in losses)
+    torch.testing.assert_close(ours, [wanted] * 2)
+
+
+def test_kernels_that_differ_only_in_a_detach_are_two_operators():
+    x = torch.arange(4.0, requires_grad=True)
+    for factor, slope in ("X[i]", 2), ("detach(X[i])", 1):
+        operator = operator_of(f"X: float32[4]\nD[i] = {factor}\nY[i] = D[i] * X[i]", "cpu")
+        assert torch.equal(torch.autograd.grad(operator(x).sum(), x)[0], slope * x)
+
+
+def test_forward_mode_is_refused_rather_than_given_zeros():
+    operator = operator_of("X: float32[4]\nY[i] = X[i] ** 2", "cpu")
+    with pytest.raises(nt.NautilusError, match="no forward-mode derivative"):
+        torch.func.jvp(operator, (torch.ones(4),), (torch.ones(4),))
 
 
 def test_only_the_emulating_operator_takes_tensors_on_the_cpu():

@@ -70,7 +70,9 @@ def test_show_prints_each_part_and_each_level(nautilusc):
 def test_a_printed_schedule_can_be_given_back(nautilusc):
     Path("default.py").write_text(nautilusc("show", "product.nt", "--level", "schedule").out)
     given = nautilusc("show", "product.nt", "--schedule", "default.py", "--cuda")
-    assert given.out == nautilusc("show", "product.nt", "--cuda").out
+    assert given.out == nautilusc("show", "product.nt", "--cuda").out and not given.errors
+    steered = nautilusc("show", "product.nt", "--schedule", "default.py", "--cuda", "--store", "C")
+    assert steered.out == given.out and "--store steers automatic schedules" in steered.errors
 
 
 def test_check_passes_a_right_kernel(nautilusc):

@@ -48,10 +48,9 @@ def writers(command, nautilusc):  # noqa: F811
         b"\xff\xfe\0binary",
         NEW_EXPORT.replace(b"+ 1.0f", b"+ 2.0f"),
         NEW_EXPORT + b"int mine;\n",
-        OLD_EXPORT + b"int mine;\n",
-        b"int mine;\n" + OLD_EXPORT,
+        OLD_EXPORT,  # it has no checksum, so nothing shows whether it was edited
     ],
-    ids=["notes", "by hand", "binary", "edited", "added to", "old, added to", "old, pasted"],
+    ids=["notes", "by hand", "binary", "edited", "added to", "old"],
 )
 def test_somebodys_work_is_replaced_only_by_force(export, content):
     Path("out.cu").write_bytes(content)
@@ -62,7 +61,7 @@ def test_somebodys_work_is_replaced_only_by_force(export, content):
     assert b"A[i, k]" in Path("out.cu").read_bytes()
 
 
-@pytest.mark.parametrize("content", [b"", NEW_EXPORT, OLD_EXPORT], ids=["empty", "new", "old"])
+@pytest.mark.parametrize("content", [b"", NEW_EXPORT], ids=["empty", "unedited"])
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
 def test_an_export_is_replaced_and_stays_private(export, content, newline):
     path = Path("out.cu")

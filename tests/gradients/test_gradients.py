@@ -198,7 +198,7 @@ def test_tensors_from_python():
         ("A: float32[4]\nY[i] = A[i]", ["A", "A"], "names A twice"),
         ("A: float32[4]\nY[i] = A[i]", [], "names no input"),
         ("A: int32[4]\nY[i] = A[i] / 2", None, "no float input"),
-        ("A: inout[float32[4]]\nA[i] = A[i] / 2", None, "add one that copies it"),
+        ("A: inout[float32[4]]\nA[i] = A[i] / 2", None, "of_updates=True"),
     ],
 )
 def test_a_mistake_names_its_cause(text, wrt, cause):
@@ -209,6 +209,27 @@ def test_a_mistake_names_its_cause(text, wrt, cause):
 def test_it_reads_as_a_person_would_write_it():
     assert formulas(SAMPLES["gemm"], wrt="A") == ["d_A[i, k] = sum(d_C[i, j] * B[k, j] for j in range(4096))"]
     assert not any("arg" in line or "d_top" in line for line in formulas(SAMPLES["cross_entropy"]))
+
+
+def test_a_stage_is_declared_only_where_its_formula_leaves_something_open():
+    text = "X: float16[4, 1]\nA[i, j] = X[i, j] * 3\nB[i] = exp(A[i, 0])\nC: float32[4]\nC[i] = X[i, 0]\n"
+    lines = nt.grad(nt.parse(text + "Y[i] = B[i] * C[i]")).text.split("\n\n")[1].splitlines()
+    assert {line.partition(":")[0] for line in lines if ":" in line} == {"A", "C", "d_A", "d_X"}
+
+
+def test_no_gradient_flows_through_a_detach():
+    text = "X: float64[2]\nD[i] = detach(sum(X[j] for j in range(2)) * X[i])\nY[i] = D[i] * X[i]"
+    assert gradient_at(text, [1.0, 2.0])[0].tolist() == [3, 6]
+    x = nt.placeholder(2, name="x")
+    constant = nt.detach(x)
+    first = nt.grad([x, nt.compute(2, lambda i: x[i] ** 2 * constant[i])])
+    assert reference.evaluate(nt.grad(first, "x"), np.float32([[1, 2], [1, 1], [1, 1]]))[0].tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("line", ["Y[i] = 2 * detach(X[i])", "Y[1 - i] = detach(X[i])"])
+def test_a_detach_stands_around_a_whole_formula(line):
+    with pytest.raises(nt.NautilusError, match="around a whole right side"):
+        nt.parse(f"X: float32[2]\nY: float32[2]\n{line}")
 
 
 def test_a_tensor_with_many_readers_and_a_long_chain_of_selections():

@@ -28,6 +28,12 @@ def broken():
 def alone():
     return torch.nn.ReLU()
 
+def keywords():
+    return torch.nn.Linear(WIDTH, 2), {"input": torch.randn(3, WIDTH)}
+
+def both():
+    return torch.add, (torch.randn(3),), {"other": torch.randn(2, 1)}
+
 if __name__ == "__main__":
     raise SystemExit("This is not run.")
 """
@@ -56,6 +62,20 @@ def test_the_notation_is_printed_or_written(run, tmp_path):
     assert "layer.nt exists" in run("model.py:imported", "-o", "layer.nt")[2]
     assert run("model.py:imported", "-o", "layer.nt", "--force")[0] == 0
     assert (tmp_path / "layer.nt").read_text().startswith("T = dynamic(3")
+
+
+def test_a_file_may_be_part_of_a_package_and_read_its_own_options(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["nautilusc", "import"])
+    (package := tmp_path / "a_package_of_models").mkdir()
+    (package / "__init__.py").write_text("WIDTH = 4")
+    options = "import argparse; argparse.ArgumentParser().parse_args()"
+    (package / "net.py").write_text(options + MODEL.replace("from sizes_beside_it", "from ."))
+    assert run("a_package_of_models/net.py:build")[:2] == (0, run("model.py:build")[1])
+
+
+def test_a_dict_holds_keyword_inputs(run):
+    assert run("model.py:keywords")[1] == run("model.py:build")[1]
+    assert nt.parse(run("model.py:both")[1]).outputs[0].shape == (2, 3)
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,45 @@ def test_dynamic_dimensions_keep_their_names_and_ranges():
         assert_agree(run(program, program.arrays(x))[0], block(x))
 
 
+BATCH_AND_TOKENS = [{0: torch.export.Dim("B", max=9), 1: torch.export.Dim("T", max=31)}]
+
+
+@pytest.mark.parametrize(
+    ("function", "lowest"),
+    [
+        (lambda x: x.squeeze(1).sum(1), (1, 2)),
+        (lambda x: x.squeeze().sum(2), (2, 2)),
+        (lambda x: x * (2 if x.shape[0] == 1 else 3), (2, 1)),
+        (lambda x: x * (2 if x.shape[0] * x.shape[1] == 1 else 3), (2, 2)),
+        (lambda x: x * torch.tensor(2.0 if x.shape[1] == 1 else 3.0), (1, 2)),
+        (lambda x: (y := x * 2).transpose(0, 1).reshape(-1, 4).relu_().sum() + y, (2, 2)),
+        (lambda x: x[:, -1].contiguous().div_(2), (2, 2)),  # at 1 it is no copy, and so the input changes
+        (torch.no_grad()(lambda x: x.sin() if x.shape[1] == 1 else x.cos()), (1, 2)),
+    ],
+)
+def test_a_size_is_at_least_2_if_the_module_does_something_else_at_1(function, lowest, capfd):
+    program = nt.from_torch(function, randn(3, 5, 4), dynamic_shapes=BATCH_AND_TOKENS)
+    assert ("B = dynamic(3, min=2" in program.text, "T = dynamic(5, min=2" in program.text) == tuple(
+        least == 2 for least in lowest
+    )
+    x = randn(*lowest, 4)
+    assert_agree(evaluated(program, program.arrays(x))[0], function(x))
+    assert capfd.readouterr().err == ""
+
+
+def test_a_size_may_be_1_though_views_are_traced_otherwise_there():
+    def function(x):
+        tokens = x.shape[1]
+        with torch.no_grad():
+            places = torch.arange(160.0).view(40, 4)[:tokens] * tokens
+        last = x[:, tokens - 1 : tokens].expand(-1, tokens, -1)
+        return (x + places + last).mul_(2).transpose(0, 1).contiguous().relu_()
+
+    program, x = nt.from_torch(function, randn(3, 5, 4), dynamic_shapes=BATCH_AND_TOKENS), randn(1, 1, 4)
+    assert "min=" not in program.text
+    assert_agree(evaluated(program, program.arrays(x))[0], function(x))
+
+
 def test_an_image_may_have_any_size():
     model = nn.Sequential(nn.Conv2d(2, 4, 3, 2, 1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     auto = torch.export.Dim.AUTO
@@ -153,9 +192,9 @@ def test_arrays_follow_the_module_and_check_the_inputs():
     arrays = program.arrays(x)
     assert arrays[1].data_ptr() == layer.fc.weight.data_ptr()
     assert all(array.is_contiguous() and not array.requires_grad for array in arrays)
-    with pytest.raises(nt.NautilusError, match="not laid out as the examples"):
+    with pytest.raises(nt.NautilusError, match="do not fit"):
         program.arrays(x, x)
-    with pytest.raises(nt.NautilusError, match="Input 1 was 2 in the example"):
+    with pytest.raises(nt.NautilusError, match="n is 3, but was 2 in the example"):
         nt.from_torch(lambda x, n: x * n, x, 2).arrays(x, 3)
     with pytest.raises(nt.NautilusError, match="must be contiguous"):
         nt.from_torch(lambda x: x.mul_(2), x).arrays(x)
@@ -172,6 +211,44 @@ def test_inputs_may_be_nested_repeated_returned_or_captured():
     inputs = (x, y), {"x": y}
     for got, wanted in zip(evaluated(program, program.arrays(*inputs)), function(*inputs), strict=True):
         assert_agree(got, wanted)
+
+
+def test_inputs_may_be_keywords_in_any_order_and_outputs_have_their_keys():
+    def function(batch, mask=None, *, scale, shift):
+        return {"scaled": (batch["b"] - batch["a"]) * scale, "none": None, "moved": [mask - shift]}
+
+    a, b, c, d = randn(4, 3)
+    program = nt.from_torch(function, {"b": a, "a": a}, shift=a, scale=2, mask=a)
+    assert [x.name for x in program.args] == ["batch_b", "batch_a", "mask", "shift", "scaled", "moved_0"]
+    scaled, moved = evaluated(program, program.arrays({"a": a, "b": b}, c, scale=2, shift=d))
+    assert_agree(scaled, (b - a) * 2)
+    assert_agree(moved, c - d)
+    with pytest.raises(nt.NautilusError, match=r"batch\.b is absent, but was a tensor"):
+        program.arrays({"a": a}, c, scale=2, shift=d)
+
+
+def test_a_built_in_function_is_imported():
+    program = nt.from_torch(torch.add, randn(3), randn(3), alpha=2)
+    assert formulas(program) == ["output[i] = input_0[i] + 2 * input_1[i]"]
+
+
+def test_statistics_have_no_axis_of_1():
+    program = nt.from_torch(lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt(), randn(2, 8))
+    assert program.text.split("\n\n")[1].splitlines()[:2] == [
+        "mean[i] = sum(x[i, j] ** 2 for j in range(8)) / 8",
+        "rsqrt[i] = rsqrt(mean[i])",
+    ]
+
+
+def test_places_may_be_computed_from_a_dynamic_size():
+    def function(x):
+        at = torch.arange(n := x.shape[0])
+        return x.roll(-3, 0), x.roll(2), x[at * at % n], x[(at * 5).fmod(n)]
+
+    program = nt.from_torch(function, randn(8, 2), dynamic_shapes=[{0: torch.export.Dim("T", max=99)}])
+    for x in randn(2, 2), randn(13, 2):
+        for got, wanted in zip(evaluated(program, program.arrays(x)), function(x), strict=True):
+            assert_agree(got, wanted)
 
 
 def test_a_function_keeps_the_names_of_the_modules_that_it_calls():
@@ -208,6 +285,21 @@ def test_dropout_draws_from_a_seed():
     assert (first != second).any() and (first != again).any()
 
 
+def test_normal_numbers_are_drawn_from_the_seed_too():
+    program = nt.from_torch(lambda x: (torch.randn_like(x), torch.randn(4000)), x := torch.ones(4000))
+    drawn = np.array(evaluated(program, [x, torch.tensor(7)]))
+    np.testing.assert_allclose(drawn @ drawn.T / 4000, np.eye(2), atol=0.08)
+    assert np.mean(abs(drawn) < 1) == pytest.approx(0.683, abs=0.02) and abs(drawn.mean()) < 0.05
+
+
+def test_a_module_may_have_been_compiled_or_exported():
+    layer, x = nn.Linear(3, 2), randn(4, 3)
+    for form in torch.compile(layer, backend="eager"), torch.export.export(layer, (x,)):
+        program = nt.from_torch(form, x)
+        assert [tensor.name for tensor in program.inputs] == ["input", "weight", "bias"]
+        assert_agree(evaluated(program, program.arrays(x))[0], layer(x))
+
+
 def helper(x):
     return torch.lgamma(x + 1)
 
@@ -230,13 +322,12 @@ def test_a_lacking_operator_is_named_with_the_users_line():
         (Layer, [randn(8)], "not a class"),
         (Layer(), [], "do not fit"),
         (Layer(), [randn(7)], r"torch.export failed .* F.gelu\(self.fc\(x\)\)"),
-        (lambda x: x if x.sum() > 0 else -x, [randn(3)], "torch.export failed"),
+        (lambda x: x if x.sum() > 0 else -x, [randn(3)], "depends on data.*torch.where"),
         (lambda x: x[x > 0], [randn(3)], "depends on data"),
         (lambda x: x * x[0].item(), [randn(3)], "depends on data"),
         (lambda x: x.view(torch.int32), [randn(3)], "bits of one type"),
         (lambda x: x + 1, [randn(3, dtype=torch.complex64)], "no type complex64"),
         (lambda x: x, [randn(3, dtype=torch.complex64)], "complex64"),
-        (lambda x: x.sort()[0], [randn(65)], "limit is 64"),
         (lambda x: 3, [randn(3)], "computes nothing"),
     ],
 )

@@ -31,7 +31,16 @@ def test_types_are_promoted():
     def mixed(small, byte, long, half, flag, scalar):
         sums = small + byte, small * small, byte - 200, long + half, half * scalar, flag + flag, flag * 3
         others = long / 2, long * 0.5, small > 2.5, torch.where(flag, small, half), torch.cat([long, half])
-        return *sums, *others, small.sum(), flag.cumsum(0), long * 2**40, half.double() / 3, byte**2
+        return (
+            *sums,
+            *others,
+            small.sum(),
+            flag.cumsum(0),
+            long * 2**40,
+            half.double() / 3,
+            byte**2,
+            byte > -2,
+        )
 
     small, half = WHOLE.to(torch.int8), (WHOLE / 3).half()
     inputs = (
@@ -53,6 +62,17 @@ def test_each_operator_rounds_to_16_bits(dtype):
 
     x = torch.tensor([0.1, 0.7, 1.3, -3.3, 17.1])
     assert_like_pytorch(steps, x.to(dtype), x, exactly=True)
+
+
+def test_quantized_products():
+    def scaled(a, b, rows, columns, bias):
+        by_tensor = torch._scaled_mm(a, b.T, rows[0, 0], columns[0, 0], bias, out_dtype=torch.float32)
+        by_row = torch._scaled_mm(a, b.T, rows, columns, out_dtype=torch.float32)
+        return by_tensor, by_row, torch._int_mm(a.float().to(torch.int8), b.float().to(torch.int8).T)
+
+    a, b = (torch.randint(-9, 9, (rows, 64)).to(torch.float8_e4m3fn) for rows in (32, 16))
+    scales = 2.0 ** torch.randint(-3, 3, (32, 1)), 2.0 ** torch.randint(-3, 3, (1, 16))
+    assert_like_pytorch(scaled, a, b, *scales, torch.arange(16.0), exactly=True)
 
 
 def test_integers_divide_as_in_pytorch():
@@ -101,11 +121,42 @@ def test_nan_and_infinities_go_where_they_do_in_pytorch():
     assert_like_pytorch(along_rows, torch.tensor(rows))
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
+def test_the_tails_of_the_normal_distribution_keep_their_digits(dtype, tolerance):
+    def tails(x):
+        return x.erfc(), torch.special.erfcx(x), torch.special.log_ndtr(-x), x.angle()
+
+    x = torch.tensor([-inf, -5, -1, 0, 1e-9, 0.5, 3.99, 4, 5.7, 9, 30, 1e10, inf, nan], dtype=dtype)
+    program = nt.from_torch(tails, x)
+    for got, expected in zip(emulated(program, [x]), tails(x.double()), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=1e-300 if x.itemsize == 8 else 1e-37)
+
+
+def test_indices_that_are_never_negative_do_not_count_from_the_end():
+    def picks(x):
+        return F.interpolate(x[None], size=7, mode="linear"), x[x.argmax(1)], x[torch.arange(3) * 2 + -3]
+
+    assert_like_pytorch(picks, x := torch.rand(3, 3))
+    assert nt.from_torch(picks, x).text.count("< 0") == 1
+
+
 def test_negative_indices_count_from_the_end():
     def picks(x, at):
         return x[at], x[:, at], x[at, at], x[-2:, -1], x.index_put([at], x[:3], accumulate=True)
 
     assert_like_pytorch(picks, torch.arange(20.0).view(4, 5), torch.tensor([-1, 3, -4]), exactly=True)
+
+
+def test_long_rows_are_ranked_and_searched():
+    def ranks(x, whole):
+        ordered = *x.sort(stable=True), *whole.sort(stable=True, descending=True), x.topk(70)[0]
+        middles = x.median(1)[0], *x[:, 1:8].median(0), x[1].median(), x.kthvalue(130)[0]
+        edges = x[1].sort()[0]
+        return *ordered, *middles, torch.bucketize(x, edges), torch.searchsorted(edges, x, right=True)
+
+    x = (torch.arange(420.0).view(3, 140) * 7).sin().round(decimals=2)
+    x[0, [3, 9, 50, 60]] = torch.tensor([nan, inf, -inf, nan])
+    assert_like_pytorch(ranks, x, torch.arange(70) % 9, exactly=True)
 
 
 def test_a_fully_masked_row_of_attention_is_zero():
@@ -135,7 +186,8 @@ def named(text):
 FORWARD = named("""
     add div.floor_rounding einsum var_mean cumprod topk gather scatter_add __getitem__ cat unfold
     diagonal_scatter F.conv2d F.conv_transpose2d F.avg_pool2d F.adaptive_max_pool2d F.group_norm
-    F.cross_entropy F.pad.reflect F.pad.circular F.interpolate.bilinear
+    F.cross_entropy F.pad.reflect F.pad.circular F.interpolate.bilinear scatter_reduce.amax
+    index_reduce.prod F.embedding_bag F.bilinear
 """)
 BACKWARD = named("""
     log_softmax cumsum F.conv1d F.conv_transpose1d F.avg_pool1d F.max_pool2d F.adaptive_avg_pool2d

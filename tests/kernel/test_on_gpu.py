@@ -52,7 +52,9 @@ def test_transposed_and_misaligned_views(product, cupy):
 def test_every_type_survives_staging(dtype, cupy):
     kernel = built(f"X: {dtype}[3, 5]\nY[i, j] = X[i, j]", gpu=None)
     x = np.arange(15).reshape(5, 3).astype(dtypes.to_numpy(dtype))
-    assert kernel(x.T).tobytes() == kernel(cupy.asarray(x).T).get().tobytes() == x.T.tobytes()
+    assert kernel(x.T).tobytes() == x.T.tobytes()
+    if dtype not in dtypes.FLOAT8:  # of which CuPy has no arrays
+        assert kernel(cupy.asarray(x).T).get().tobytes() == x.T.tobytes()
 
 
 def test_overlap_on_the_gpu_is_refused(product, cupy):

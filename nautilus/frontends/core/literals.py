@@ -17,7 +17,7 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "floordiv": np.floor_divide,
     "mod": np.mod, "pow": np.power, "neg": np.negative, "abs": np.abs, "max": np.maximum, "min": np.minimum,
     "exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "sqrt": np.sqrt, "sin": np.sin,
-    "cos": np.cos, "tanh": np.tanh, "erf": math.erf, "floor": np.floor, "ceil": np.ceil,
+    "cos": np.cos, "tanh": np.tanh, "erf": math.erf, "erfc": math.erfc, "floor": np.floor, "ceil": np.ceil,
     "expm1": np.expm1, "log1p": np.log1p, "tan": np.tan, "asin": np.arcsin, "acos": np.arccos,
     "atan": np.arctan, "atan2": np.arctan2, "sinh": np.sinh, "cosh": np.cosh, "round": np.rint,
     "trunc": np.trunc,

@@ -40,6 +40,8 @@ _OTHER_SPELLINGS = {
     "maximum": "Write max(a, b).",
     "minimum": "Write min(a, b).",
     "ln": "Write log(x).",
+    "detach": "It stands around a whole right side, and not in a scatter: D[i] = detach(X[i]).",
+    "custom_gradient": 'It stands around a whole right side: D[i] = custom_gradient(X[i], "its name").',
     "mean": "Write sum(X[i, j] for j in range(N)) / N.",
 }
 _INSTEAD: dict[type[ast.AST], str] = {

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,10 +24,12 @@ from nautilus.frontends.core.operands import (
     Operand,
     common_type,
     convert,
+    own_value,
     truth_of,
     written_cast,
 )
 from nautilus.frontends.core.reductions import ReductionRange, reduction
+from nautilus.frontends.values import Detached
 from nautilus.ir import dtypes
 from nautilus.ir.dtypes import Number
 from nautilus.ir.expr import (
@@ -39,6 +42,7 @@ from nautilus.ir.expr import (
     conjuncts,
     constant_value,
     exponent_of,
+    loads,
     measure,
     shared_values,
     walk,
@@ -61,8 +65,11 @@ _MOST_BRACKETS = 200  # that Python's parser takes
 _DEEPEST_DEFINITION = 32
 
 
-def to_notation(program: Program) -> str:
-    """Equal graphs give equal text. Inputs and outputs keep their order, with the inputs first."""
+def to_notation(program: Program, brief: bool = False) -> str:
+    """Equal graphs give equal text. Inputs and outputs keep their order, with the inputs first.
+
+    `brief` is for reading: a stage is declared above its formula, and only if that leaves something open.
+    """
     stages, names = _in_line_order(program.stages), dict(program.names)
     updated = {stage.old: names[stage] for stage in stages if stage.old}
     names |= updated
@@ -70,10 +77,19 @@ def to_notation(program: Program) -> str:
     sizes = {size: namer(identifier(size.name)) for size in program.dynamic}
     inputs = dict.fromkeys((*program.inputs, *(x for x in program.tensors if isinstance(x, Input))))
     lines = [f"{name} = {_dynamic(size)}" for size, name in sizes.items()]
-    for tensor in (*inputs, *(stage for stage in stages if not stage.old)):
+
+    def declaration(tensor: Tensor) -> str:
         declared = tensor.dtype + _brackets(_Printer(tensor, names, sizes).extent(n) for n in tensor.shape)
-        lines.append(f"{names[tensor]}: {f'inout[{declared}]' if tensor in updated else declared}")
-    lines += [_Printer(stage.as_written, names, sizes).line(stage, stage.any_order) for stage in stages]
+        return f"{names[tensor]}: {f'inout[{declared}]' if tensor in updated else declared}"
+
+    lines += map(declaration, inputs)
+    lines += [""] if brief else [declaration(stage) for stage in stages if not stage.old]
+    for stage in stages:
+        printer = _Printer(stage.as_written, names, sizes)
+        line = printer.line(stage, marked=True)
+        if brief and not stage.old and (stage in program.outputs or not printer.is_evident(stage)):
+            lines.append(declaration(stage))
+        lines.append(line)
     read = {operand for stage in stages for operand in stage.operands}
     if program.outputs != tuple(stage for stage in stages if stage not in read and not stage.old):
         lines.append(f"outputs = {', '.join(names[output] for output in program.outputs) or '()'}")
@@ -99,6 +115,10 @@ def fingerprint(outputs: Sequence[Tensor]) -> str:
 def index_text(value: Index, axes: Mapping[Var, str], sizes: Mapping[Size, str]) -> str:
     """Terms of equal weight stand in the order of `axes`."""
     return _Printer(Tensor("", (), "int32"), {}, sizes, axes)._index(value).text
+
+
+def detached_text(right: str, custom: str) -> str:
+    return f"custom_gradient({right}, {custom!r})" if custom else f"detach({right})"
 
 
 def _in_line_order(stages: Sequence[Compute]) -> list[Compute]:
@@ -179,15 +199,33 @@ class _Printer:
     def extent(self, extent: int) -> str:
         return self._index(index(extent)).text
 
-    def line(self, stage: Compute, any_order: bool = False) -> str:
-        """`stage` is the tensor, of which this printer may have the twin that is as written."""
+    def line(self, stage: Compute, marked: bool = False) -> str:
+        """`stage` is the tensor, of which this printer may have the twin that is as written.
+
+        With `marked`, the words that change no value stand around the right side.
+        """
         written, name = stage.as_written, self.tensors[stage]
         if isinstance(stage, Scatter):
             return self._scatter(stage)
 
         right = self._right_side(with_own_reads(stage))
-        left = name + _brackets(self.axes[axis] for axis in written.axis)
-        return f"{left} = any_order({right})" if any_order else f"{left} = {right}"
+        if marked and stage.any_order:
+            right = f"any_order({right})"
+        if marked and isinstance(stage, Detached):
+            right = detached_text(right, stage.custom)
+        return f"{name}{_brackets(self.axes[axis] for axis in written.axis)} = {right}"
+
+    def is_evident(self, stage: Compute) -> bool:
+        """Whether the line just printed gives the stage its shape, and the type float32, undeclared."""
+        if isinstance(stage, Scatter) or stage.carried or stage.dtype != "float32":
+            return False
+        body, extents = stage.as_written.body, defaultdict(set)
+        for read in loads(body):
+            assert isinstance(read.source, Tensor)
+            for subscript, extent in zip(read.indices, read.source.shape, strict=True):
+                extents[subscript].add(extent)
+        is_shaped = all(x.extent != 1 and extents[index(x)] == {x.extent} for x in stage.as_written.axis)
+        return is_shaped and own_value(self.short[body].operand) is body
 
     def _scatter(self, stage: Scatter) -> str:
         put = stage.put

@@ -34,16 +34,20 @@ class StageReader:
         self.read: set[str] = set()  # the names of tensors
 
     def stage(self, left: ast.Subscript, right: ast.expr, is_sum: bool) -> Compute:
-        subscripts, (right, any_order) = subscripts_of(left), _without_leave(right)
+        subscripts, whole = subscripts_of(left), right
+        right, custom = _custom_gradient(right)
+        right, detached = (right, True) if custom else _inside("detach", right)
+        right, any_order = _inside("any_order", right)
+        scattered = whole if detached else right  # a scatter takes no `detach`, and says so
         if self.declared:
             check_rank(self.declared, len(subscripts))
         names = [x.id for x in subscripts if isinstance(x, ast.Name) and self._is_index(x.id)]
         if len(set(names)) < len(subscripts) or (self.declared and isinstance(right, ast.GeneratorExp)):
-            return self._scatter(left, right, is_sum)
+            return self._scatter(left, scattered, is_sum)
         limits.check_shape(self.name, [1] * len(names))
         extents = self._extents([right], names)
         if self.old and any(map(extents.falls_short, names, self.old.shape)):
-            return self._scatter(left, right, is_sum)
+            return self._scatter(left, scattered, is_sum)
         summed = extents.of_summed(names, is_sum)
 
         def build(shape: Sequence[int]) -> tuple[list[Var], Operand]:
@@ -54,10 +58,12 @@ class StageReader:
         shape = self.declared.shape if self.declared else extents.of_left_side(self.name, names, build)
         axes, value = build(shape)
         if self.old and is_sum:
+            if detached:
+                raise DefinitionError("+= adds to old values, which detach would leave out.", "Write =.")
             value = apply("add", load(self.old, list(map(index, axes))), value)
         own = self.declared if self.name in self.read and not self.old else None
         dtype = self.declared.dtype if self.declared else None
-        return define(self.name, axes, value, dtype, left.lineno, any_order, self.old, own)
+        return define(self.name, axes, value, dtype, left.lineno, any_order, self.old, own, detached, custom)
 
     def _scatter(self, left: ast.Subscript, right: ast.expr, is_sum: bool) -> Compute:
         subscripts, formula = subscripts_of(left), FormulaReader(self.constants, self.tensors)
@@ -120,9 +126,17 @@ def _right_side(formula: FormulaReader, right: ast.expr, summed: Mapping[str, in
     return convert(value, dtypes.arithmetic_type(dtype)) if is_sum and is_narrow else value
 
 
-def _without_leave(right: ast.expr) -> tuple[ast.expr, bool]:
-    """The formula, and whether `any_order(...)` stands around it."""
+def _custom_gradient(right: ast.expr) -> tuple[ast.expr, str]:
+    """The formula, and the name if it stands in `custom_gradient(..., "name")`."""
     match right:
-        case ast.Call(ast.Name("any_order"), [formula], []):
+        case ast.Call(ast.Name("custom_gradient"), [formula, ast.Constant(str(custom))], []) if custom:
+            return formula, custom
+    return right, ""
+
+
+def _inside(word: str, right: ast.expr) -> tuple[ast.expr, bool]:
+    """The formula, and whether `word(...)` stands around it."""
+    match right:
+        case ast.Call(ast.Name(name), [formula], []) if name == word:
             return formula, True
     return right, False

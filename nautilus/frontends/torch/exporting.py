@@ -5,67 +5,51 @@ from __future__ import annotations
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
-from torch._export.utils import _is_cia_op
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from nautilus.errors import ArgumentError, DefinitionError
+from nautilus.frontends.torch.backwards import is_derivative
+from nautilus.frontends.torch.decomposing import decompositions
+from nautilus.frontends.torch.detaching import place_detaches
 from nautilus.frontends.torch.graph import Importer, is_tensor, values_of
-from nautilus.frontends.torch.operators import has_row
-from nautilus.frontends.torch.provenance import LineRecorder, sentence_for
+from nautilus.frontends.torch.provenance import keep_notes_in_blocks, sentence_for
+from nautilus.frontends.torch.recording import Recorder, backward_of
+from nautilus.frontends.torch.size_one import lowest_sizes
 from nautilus.frontends.torch.sizes import Sizes
 from nautilus.frontends.values import Program
+from nautilus.ir.names import Namer
 
-# Decompositions that PyTorch has, but does not apply unless asked.
-_BEYOND_CORE = """
-    _addmm_activation _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d addmv
-    batch_norm_backward dist grid_sampler_2d narrow_copy permute_copy tril_indices triu_indices unbind_copy
-    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d upsample_trilinear3d view_copy
-"""
 _SEEDS = 2**62
+_ANY_INPUTS = inspect.signature(lambda *input, **keyword: None)
 
 Source = Callable[[Sequence[Any]], Any]  # of one of a program's arrays, given the leaves of a call's inputs
-
-
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """The table for torch.export or AOTAutograd. It leaves whole the operators that have a formula here."""
-    return dict(_decompositions())
-
-
-@cache
-def _decompositions() -> Mapping[Any, Callable[..., Any]]:
-    aten = torch.ops.aten
-    table = torch.export.default_decompositions().materialize()
-    table |= get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
-    del table[aten.scaled_dot_product_attention.default]
-    return {op: rule for op, rule in table.items() if _is_cia_op(op) or not has_row(op)}
 
 
 @dataclass(frozen=True, eq=False)
 class ImportedProgram(Program):
     sources: Sequence[Source] = ()
-    structure: Any = None  # of the example inputs
-    kinds: Sequence[str] = ()  # of their leaves
+    signature: inspect.Signature = _ANY_INPUTS
+    kinds: Mapping[str, str] = field(default_factory=dict)  # of the examples' leaves, by their paths
 
-    def arrays(self, *inputs: Any) -> list[Any]:
+    def arrays(self, /, *inputs: Any, **keywords: Any) -> list[Any]:
         """The tensors to pass for these inputs of the module, with its present parameters and buffers."""
-        leaves, structure = pytree.tree_flatten(inputs)
-        if structure != self.structure:
-            wanted = pytree.treespec_pprint(self.structure)
-            raise ArgumentError(f"The inputs are not laid out as the examples were, which is {wanted}.")
-        for position, (leaf, example) in enumerate(zip(leaves, self.kinds, strict=True)):
-            if example != _kind_of(leaf):
-                cause = f"Input {position} was {example} in the example."
-                raise ArgumentError(cause, "Import the module again for this one.")
+        given = _leaves(self.signature, inputs, keywords)
+        for path in {**self.kinds, **given}:
+            example = self.kinds.get(path, "absent")
+            if example != (kind := _kind_of(given[path]) if path in given else "absent"):
+                cause = f"The input {path} is {kind}, but was {example} in the example."
+                raise ArgumentError(cause, "Import the module again for these inputs.")
+        leaves = [given[path] for path in self.kinds]
         arrays = [source(leaves).detach() for source in self.sources]
         updated = {result.old for result in self.results}
         for tensor, array in zip(self.inputs, arrays, strict=True):
@@ -80,6 +64,10 @@ class _Function(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward, known = function, {"module": getattr(function, "__self__", None)}
+        try:
+            inspect.signature(function)
+        except ValueError:  # it is built in, and torch.export too would ask
+            self.forward = lambda *input, **keywords: function(*input, **keywords)
         if inspect.isfunction(function):
             found = inspect.getclosurevars(function)
             known = {**found.globals, **found.nonlocals}
@@ -88,22 +76,40 @@ class _Function(torch.nn.Module):  # type: ignore[misc]
                 self.add_module(name, value)
 
 
-def from_torch(module_or_function: Any, *example_inputs: Any, dynamic_shapes: Any = None) -> ImportedProgram:
+def from_torch(
+    module_or_function: Any, inputs: tuple[Any, ...], keywords: Mapping[str, Any], dynamic_shapes: Any
+) -> ImportedProgram:
+    if isinstance(module_or_function, torch.export.ExportedProgram):
+        module_or_function = module_or_function.module()
+    if isinstance(module_or_function, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise ArgumentError("torch.export cannot trace TorchScript.", "Pass what it was made from.")
+    module_or_function = getattr(module_or_function, "_orig_mod", module_or_function)  # of torch.compile
     if not callable(module_or_function) or isinstance(module_or_function, type):
         kind = "class" if isinstance(module_or_function, type) else type(module_or_function).__name__
         raise ArgumentError(f"from_torch takes a module or a function first, not a {kind}.")
     is_module = isinstance(module_or_function, torch.nn.Module)
     module = module_or_function if is_module else _Function(module_or_function)
-    wishes = _argument_names(module, example_inputs)
-    exported = _export(module, example_inputs, dynamic_shapes)
-    nodes, signature = list(exported.graph.nodes), exported.graph_signature
-    leaves, structure = pytree.tree_flatten(example_inputs)
+    parameters = inspect.signature(module.forward)
+    leaves, bound = _leaves(parameters, inputs, keywords), parameters.bind(*inputs, **keywords)
+    recorder = Recorder()
+    examples, structure = pytree.tree_flatten((bound.args, bound.kwargs))  # in the order of `leaves`
+    trace = partial(_trace, module, structure)
+    traced = trace(examples, dynamic_shapes, recorder)
+    lowest = lowest_sizes(traced, examples, lambda others: trace(others, None, Recorder()))
+    exported = _decomposed(traced)
+    signature = exported.graph_signature
+    returned = list(zip(exported.graph.output_node().args[0], signature.output_specs, strict=True))
+    results = [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT]
+    titles = [
+        x for x, node in zip(_keys(exported.call_spec.out_spec), results, strict=True) if is_tensor(node)
+    ]
+    outputs = place_detaches(exported.graph, list(filter(is_tensor, results)), _derivatives(recorder))
 
+    nodes = list(exported.graph.nodes)
     placeholders = list(zip(nodes, signature.input_specs, strict=False))
     given = [node for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
-    lowest = {symbol: int(max(span.lower, 1)) for symbol, span in exported.range_constraints.items()}
-    importer = Importer(nodes, Sizes(values_of(nodes), _size_names(given), lowest), seeded=True)
-    names = {node: wish for node, wish in zip(given, wishes, strict=True) if is_tensor(node)}
+    importer = Importer(nodes, Sizes(values_of(nodes), _size_names(given), lowest), alone=True)
+    names = {node: path for node, path in zip(given, leaves, strict=True) if is_tensor(node)}
     sources: dict[Node | None, Source] = {None: _new_seed}
     sources |= {node: partial(_leaf, position) for position, node in enumerate(given)}
     targets, kept = {node.name: node for node in given}, list(names)
@@ -116,40 +122,86 @@ def from_torch(module_or_function: Any, *example_inputs: Any, dynamic_shapes: An
             sources[node] = partial(_constant, exported.constants[spec.target])
             importer.take_constant(node, exported.constants[spec.target])
 
-    returned = list(zip(nodes[-1].args[0], signature.output_specs, strict=True))
-    outputs = [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT and is_tensor(node)]
     updates = {targets[spec.target]: node for node, spec in returned if spec.kind.name.endswith("MUTATION")}
-    program, order = importer.program(names, outputs, updates, kept)
-    kinds = [_kind_of(leaf) for leaf in leaves]
+    program, order = importer.program(names, outputs, updates, kept, titles)
+    kinds = {path: _kind_of(leaf) for path, leaf in leaves.items()}
     return ImportedProgram(
-        program.args, program.text, program.sizes, [sources[x] for x in order], structure, kinds
+        program.args, program.text, program.sizes, [sources[x] for x in order], parameters, kinds
     )
 
 
-def _export(module: Any, inputs: tuple[Any, ...], dynamic_shapes: Any) -> Any:
+def _trace(
+    module: Any, structure: Any, leaves: Sequence[Any], dynamic_shapes: Any, recorder: Recorder
+) -> Any:
     # Given one tensor twice, torch.export would take two inputs for one.
-    distinct = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
+    distinct = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, structure.unflatten(leaves))
+    with (
+        _explained(),
+        torch.fx.traceback.preserve_node_meta(),
+        torch.enable_grad(),
+        recorder.watching(module),
+    ):
+        return torch.export.export(module, *distinct, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+def _decomposed(exported: Any) -> Any:
+    with _explained(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # about PyTorch's own code
+        keep_notes_in_blocks(exported.graph_module)
+        return exported.run_decompositions(decompositions())
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        with torch.fx.traceback.preserve_node_meta(), LineRecorder():
-            exported = torch.export.export(module, distinct, dynamic_shapes=dynamic_shapes, strict=False)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # about PyTorch's own code
-            return exported.run_decompositions(decompositions())
+        yield
     except Exception as error:  # it ran the user's code, so this may be anything
         frames = traceback.extract_tb(error.__traceback__)
         place = sentence_for([(frame.filename, frame.lineno) for frame in frames])
+        if isinstance(error, DefinitionError):
+            raise DefinitionError(error.cause + place, error.remedy) from None
+        if isinstance(error, GuardOnDataDependentSymNode):
+            cause = f"torch.export failed, since Python asks for a value that depends on data.{place}"
+            raise DefinitionError(cause, "Write torch.where in place of an if.") from error
         said = " ".join(str(error).strip().split("\n\n")[0].split())
-        raise DefinitionError(f"torch.export failed with {type(error).__name__}: {said}{place}") from error
+        raise DefinitionError(
+            f"torch.export failed with {type(error).__name__}: {said.rstrip('.')}.{place}"
+        ) from error
 
 
-def _argument_names(module: Any, inputs: Sequence[Any]) -> list[str]:
-    """One for each leaf."""
+def _derivatives(recorder: Recorder) -> set[str]:
+    """The backwards that gave the derivative at each of their calls."""
+    others: set[str] = set()
+    for function, args in recorder.applied:
+        if backward_of(function) not in others and not is_derivative(function, args):
+            others.add(backward_of(function))
+    return {backward_of(function) for function, _ in recorder.applied} - others
+
+
+def _leaves(
+    signature: inspect.Signature, inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    """By paths such as `batch.mask`, in the order of the parameters."""
     try:
-        arguments = inspect.signature(module.forward).bind(*inputs).arguments
+        arguments = signature.bind(*inputs, **keywords).arguments
     except TypeError as error:
-        raise ArgumentError(f"The example inputs do not fit: {error}.", "Pass them one by one.") from None
-    paths = (path for path, _ in pytree.tree_flatten_with_path(dict(arguments))[0])
-    return ["_".join(str(step).strip(".[]'") for step in path) for path in paths]
+        raise ArgumentError(f"The inputs do not fit: {error}.", "Pass them as in a call.") from None
+    name = Namer()  # the keys 0 and "0" must not meet
+    return {name(_dotted(path)): leaf for path, leaf in pytree.tree_flatten_with_path(dict(arguments))[0]}
+
+
+def _keys(structure: Any) -> list[str]:
+    """For each leaf its path, if it has a name in it."""
+    skeleton = pytree.tree_unflatten([0] * structure.num_leaves, structure)
+    try:
+        paths = [_dotted(path) for path, _ in pytree.tree_flatten_with_path(skeleton)[0]]
+    except ValueError:  # a class of the user's that has no keys
+        return [""] * structure.num_leaves
+    return [path if path[:1].isalpha() else "" for path in paths]
+
+
+def _dotted(path: Sequence[Any]) -> str:
+    return ".".join(str(step).strip(".[]'") for step in path)
 
 
 def _size_names(inputs: Sequence[Node]) -> dict[Any, str]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from nautilus.errors import DefinitionError, NautilusError
@@ -19,41 +19,16 @@ from nautilus.frontends.torch.operators.table import Call, Refusal, type_name
 from nautilus.frontends.torch.operators.views import conformed
 from nautilus.frontends.torch.provenance import label, leaf_modules, users_line
 from nautilus.frontends.torch.sizes import SYMBOLIC, Sizes
-from nautilus.frontends.torch.terms import Array, compute
-from nautilus.frontends.torch.writing import Writer, copy_of
+from nautilus.frontends.torch.terms import Array, compute, copy_of, reads
+from nautilus.frontends.torch.writing import Writer, original_of
 from nautilus.frontends.values import Program
 from nautilus.ir import dtypes
 from nautilus.ir.ordering import after_their_needs
 from nautilus.ir.sizes import sizes_in
 
 
-@dataclass(frozen=True)
-class Translation:
-    program: Program
-    inputs: list[Any]  # for each of the program's: the position of its placeholder, or a constant tensor
-    outputs: list[int | None]  # for each of the graph's: its position among the program's, if it is a tensor
-
-
-def translate(graph_module: GraphModule) -> Translation:
-    """Each node needs its `meta["val"]`. Placeholders that give neither values nor sizes are left out."""
-    nodes = list(graph_module.graph.nodes)
-    importer, returned = Importer(nodes), tree_leaves(nodes[-1].args)
-    for node in nodes:
-        if hasattr(node.target, "_schema") and node.target._schema.is_mutable:
-            raise DefinitionError(f"The graph is not functional: {_title(node)} changes a tensor.")
-    placeholders = [node for node in nodes if node.op == "placeholder"]
-    sources: dict[Node, Any] = {node: position for position, node in enumerate(placeholders)}
-    sources |= {x: operator.attrgetter(x.target)(graph_module) for x in nodes if x.op == "get_attr"}
-    for node, source in sources.items():
-        importer.take_constant(node, source)
-    outputs = list(dict.fromkeys(filter(is_tensor, returned)))
-    program, inputs = importer.program({x: x.name for x in sources if is_tensor(x)}, outputs, {})
-    positions = [outputs.index(x) if is_tensor(x) else None for x in returned]
-    return Translation(program, [sources[node] for node in inputs], positions)
-
-
 def refusal(node: Node) -> str | None:
-    """Why the node cannot be part of a graph for `translate`, if it cannot."""
+    """Why the node cannot be part of a program that runs beside PyTorch, if it cannot."""
     if node.op != "call_function":
         return None
     if node.target is operator.getitem and isinstance(node.args[0], Node):
@@ -64,7 +39,7 @@ def refusal(node: Node) -> str | None:
             importer.values[operand] = importer.given(operand)
         importer.evaluate(node)
     except Refusal as cause:
-        return f"{_title(node)}: {cause}"
+        return str(cause)
     return None
 
 
@@ -79,12 +54,15 @@ def _title(node: Node) -> str:
 
 
 class Importer:
-    """With `seeded`, random numbers are drawn from one more input. Otherwise they are refused."""
+    """A program that stands `alone` draws random numbers from one more input, and says where gradients stop.
 
-    def __init__(self, nodes: Sequence[Node], sizes: Sizes | None = None, seeded: bool = False) -> None:
+    Any other runs beside PyTorch, and refuses what PyTorch does better.
+    """
+
+    def __init__(self, nodes: Sequence[Node], sizes: Sizes | None = None, alone: bool = False) -> None:
         self.nodes, self.sizes = nodes, sizes or Sizes(values_of(nodes))
         self.values: dict[Node, Any] = {}  # an array, a list of them, or a number
-        self.seed = Array((), "int64") if seeded else None
+        self.seed = Array((), "int64") if alone else None
         self._streams = itertools.count()
 
     def take_constant(self, node: Node, value: Any) -> None:
@@ -98,15 +76,31 @@ class Importer:
         outputs: Sequence[Node],
         updates: Mapping[Node, Node],
         kept: Iterable[Node] = (),
+        titles: Sequence[str] = (),
     ) -> tuple[Program, list[Node | None]]:
-        """Also gives the nodes of its inputs, with None for the seed. Those `kept` need no reader."""
+        """Also gives the nodes of its inputs, with None for the seed. Those `kept` need no reader.
+
+        `titles` name the outputs.
+        """
         self._evaluate_all([*outputs, *updates.values(), *updates, *kept])
         changes = {self.values[old]: self.values[new] for old, new in updates.items()}
-        results: list[Array] = []
-        for array in map(self.values.__getitem__, outputs):
+        results: dict[Array, str] = {}
+        for node, title in itertools.zip_longest(outputs, titles):
+            array = original_of(self.values[node])
             is_free = array.body is not None and array not in (*results, *changes.values())
-            results.append(array if is_free else copy_of(array))
-        writer = Writer(results, {old: new for old, new in changes.items() if new is not old})
+            results[array if is_free else copy_of(array)] = title or "output"
+        writer = partial(Writer, results, {old: new for old, new in changes.items() if new is not old})
+        try:
+            return self._parsed(writer(()), inputs, kept)
+        except DefinitionError:
+            # A subscript that is read from a tensor needs no proof that it stays in range.
+            if not (places := _places(tree_leaves(list(self.values.values())))):
+                raise
+            return self._parsed(writer(places), inputs, kept)
+
+    def _parsed(
+        self, writer: Writer, inputs: Mapping[Node, str], kept: Iterable[Node]
+    ) -> tuple[Program, list[Node | None]]:
         if not writer.lines:
             raise DefinitionError("The graph returns no tensor and changes none, so it computes nothing.")
 
@@ -180,6 +174,12 @@ class Importer:
                 label(like, node)
             results.append(like)
         return results if is_several else results[0]
+
+
+def _places(values: Iterable[Any]) -> set[Array]:
+    """The arrays that these use as subscripts."""
+    gathers = (read for x in values if isinstance(x, Array) for read in reads(x.body or 0))
+    return {place.array for read in gathers for at in read.parts for place in reads(at)}
 
 
 def values_of(nodes: Iterable[Node]) -> list[Any]:

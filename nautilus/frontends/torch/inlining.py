@@ -46,8 +46,10 @@ class Line:
     named_after: Array
 
 
-def lines_for(results: Collection[Array], bodies: Mapping[Array, Part]) -> list[Line]:
-    """Each after those that it reads. `bodies` replace the arrays' own."""
+def lines_for(
+    results: Collection[Array], bodies: Mapping[Array, Part], kept: Collection[Array]
+) -> list[Line]:
+    """Each after those that it reads. `bodies` replace the arrays' own. Those `kept` are never inlined."""
     lines: dict[Array, Line] = {}
 
     def operands(array: Array) -> list[Array]:
@@ -62,8 +64,9 @@ def lines_for(results: Collection[Array], bodies: Mapping[Array, Part]) -> list[
         live = needed()
         counts = Counter(read.array for line in live for read in reads(line.body))
         read_once = {array for array, count in counts.items() if count == 1 and array not in results}
+        sources = {line.array: line for line in live if line.array not in kept and not line.array.detached}
         for line in live:
-            inline(line, lines, read_once)
+            inline(line, sources, read_once)
     return needed()
 
 
@@ -132,13 +135,15 @@ def _written_out(source: Line, read: Read) -> Part:
 
 def _is_view(body: Part, dtype: str) -> bool:
     """Whether it costs nothing to repeat: a read that loses no bits, or a few operations on indices."""
+    if not reads(body):
+        return _is_short(body)
     if isinstance(body, Cast):
         is_exact = dtype in (body.dtype, dtypes.arithmetic_type(body.dtype))
         return is_exact and _is_view(body.parts[0], body.dtype)
     if isinstance(body, Read):
         is_exact = dtype in (body.array.dtype, dtypes.arithmetic_type(body.array.dtype))
         return is_exact and all(isinstance(at, Index) for at in body.parts)
-    return not reads(body) and _is_short(body)
+    return False
 
 
 def _is_short(body: Part) -> bool:

@@ -7,20 +7,20 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from nautilus.frontends.torch.terms import Array, reads
 from nautilus.ir.ordering import after_their_needs
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
-_NOT_THE_USERS = (*(f"{folder}{os.sep}" for folder in _LIBRARIES), "<frozen", "<eval_with_key")
+_NOT_THE_USERS = (*(f"{folder}{os.sep}" for folder in _LIBRARIES), "<frozen", "<eval_with_key", "<string>")
 _SHORTER = {"scaled_dot_product_attention": "attention", "getitem": "indexed", "setitem": "assigned"}
-_LINE = "nautilus_line"
+_LINE, _UNTRACKED, _CUSTOM = "nautilus_line", "nautilus_untracked", "nautilus_custom"
 
 
 def label(array: Array, node: Node) -> None:
@@ -29,10 +29,16 @@ def label(array: Array, node: Node) -> None:
     def unnamed(reader: Array) -> list[Array]:
         return [x.array for x in reads(reader.body or 0) if not x.array.operator and x.array.body is not None]
 
-    _, function = node.meta.get("torch_fn", ("", node.target.overloadpacket.__name__))
-    name = re.sub(r"^(native|onedim)_", "", function.rpartition(".")[2].strip("_"))
+    step = node.target.overloadpacket.__name__
+    _, function = node.meta.get("torch_fn", ("", step))
+    name = _plain(function)
     for each in after_their_needs([array], unnamed) if not array.operator else ():
-        each.module, each.operator = (_modules(node) or [""])[-1], _SHORTER.get(name, name)
+        each.module, each.operator, each.step = (_modules(node) or [""])[-1], name, _plain(step)
+
+
+def _plain(function: str) -> str:
+    name = re.sub(r"^(native|onedim)_|_forward$", "", function.rpartition(".")[2].strip("_"))
+    return _SHORTER.get(name, name)
 
 
 def leaf_modules(nodes: Iterable[Node]) -> set[str]:
@@ -49,20 +55,26 @@ def _modules(node: Node) -> list[str]:
     return [re.sub(r"\W+", "_", re.sub(r"^[LG]\['\w+'\]|_modules", "", path)).strip("_") for path in paths]
 
 
-class LineRecorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Notes the user's line on each node. torch.export keeps only those in methods called `forward`."""
+def noting(is_untracked: bool, custom: str) -> Any:
+    """A context whose nodes get these notes, and the user's present line."""
+    places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    place = next((place for place in places if not place[0].startswith(_NOT_THE_USERS)), None)
+    return torch.fx.traceback.annotate({_LINE: place, _UNTRACKED: is_untracked, _CUSTOM: custom})
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        _: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-        place = next((place for place in places if not place[0].startswith(_NOT_THE_USERS)), None)
-        with torch.fx.traceback.annotate({_LINE: place}):
-            return function(*args, **(kwargs or {}))
+
+def keep_notes_in_blocks(module: GraphModule) -> None:
+    """The body of a `with` is a module of its own. Only an interpreter hands on its nodes' notes."""
+    for block in (x for x in module.modules() if x is not module and isinstance(x, GraphModule)):
+        block.forward = Interpreter(block).run
+
+
+def is_untracked(node: Node) -> bool:
+    return bool(node.meta.get("custom", {}).get(_UNTRACKED))
+
+
+def custom_gradient_of(node: Node) -> str:
+    """What gives the node another gradient than its derivative, if anything may."""
+    return str(node.meta.get("custom", {}).get(_CUSTOM, ""))
 
 
 def users_line(node: Node) -> str:

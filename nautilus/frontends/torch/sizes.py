@@ -74,7 +74,11 @@ class Sizes:
             return self.by_symbol[expression].extent
         if expression.is_Symbol:
             raise Refusal("a size or a number in it depends on data")
-        match type(expression).__name__, [self._whole(x) for x in expression.args]:
+        name, inner = type(expression).__name__, expression.args[0] if expression.args else None
+        if name in ("FloorToInt", "CeilToInt") and type(inner).__name__ == "IntTrueDiv":
+            a, b = map(self._whole, expression.args[0].args)
+            return (a + (b - 1) * (name == "CeilToInt")) // b
+        match name, [self._whole(x) for x in expression.args]:
             case "Add", terms:
                 return sum(terms)
             case "Mul", factors:
@@ -85,7 +89,7 @@ class Sizes:
                 return a // b
             case "Mod" | "PythonMod", [a, b]:
                 return a % b
-            case "Max" | "Min" as name, [a, b] if least(a - b) >= 0 or least(b - a) >= 0:
+            case "Max" | "Min", [a, b] if least(a - b) >= 0 or least(b - a) >= 0:
                 return a if (least(a - b) >= 0) == (name == "Max") else b
         raise Refusal(f"the size {expression} is more than whole arithmetic on the dynamic sizes")
 

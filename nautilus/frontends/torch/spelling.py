@@ -10,12 +10,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
+from typing import Any
 
 from nautilus.errors import DefinitionError
 from nautilus.frontends.core.loads import load
 from nautilus.frontends.core.operands import Operand, typed, written_cast
 from nautilus.frontends.notation.formula import FormulaReader
-from nautilus.frontends.notation.printer import index_text
+from nautilus.frontends.notation.printer import detached_text, index_text
 from nautilus.frontends.torch.terms import Array, Cast, Formula, Part, Put, Read, Reduction, reads, substitute
 from nautilus.ir import dtypes
 from nautilus.ir.index import Index, Var, index
@@ -51,12 +52,18 @@ class _Spelled:
 
 
 class Speller:
-    """For the line of `array`. No index gets one of the `taken` names."""
+    """For the line of `array`. No index gets a `taken` name. The `squeezed` arrays show no axis of 1."""
 
     def __init__(
-        self, array: Array, tensors: Mapping[Array, str], sizes: Mapping[Size, str], taken: Collection[str]
+        self,
+        array: Array,
+        tensors: Mapping[Array, str],
+        sizes: Mapping[Size, str],
+        taken: Collection[str],
+        squeezed: Collection[Array],
     ) -> None:
         self.array, self.tensors, self.sizes, self.taken = array, tensors, sizes, taken
+        self.squeezed = squeezed
         self.axes: dict[Var, str] = {}
         self.extents: dict[Var, set[int]] = defaultdict(set)  # of the axes at which an index stands alone
         self.starts: dict[Var, Index] = {}  # of the ranges that do not start at 0
@@ -65,7 +72,7 @@ class Speller:
     def line(self, body: Part, is_update: bool) -> str:
         if isinstance(body, Put):
             return self._scatter(body)
-        own = self.array.axes
+        own = self._shown(self.array, self.array.axes)
         left = self._subscripted(self.array, self._bind(own))
         while isinstance(body, Cast) and body.dtype == self.array.dtype:
             (body,) = body.parts
@@ -79,7 +86,12 @@ class Speller:
         self.is_evident = right.dtype == self.array.dtype and self._are_evident(own) and not is_recurrence
         if is_update and any(len(self.extents[x]) == 1 and not self._are_evident([x]) for x in own):
             text = f"({text}{self._loops(own)})"  # or only as much would be written as is read
-        return f"{left} {sign} {text}"
+        return f"{left} {sign} {detached_text(text, self.array.custom) if self.array.detached else text}"
+
+    def _shown(self, array: Array, subscripts: Sequence[Any]) -> list[Any]:
+        return [
+            at for at, n in zip(subscripts, array.shape, strict=True) if n != 1 or array not in self.squeezed
+        ]
 
     def _scatter(self, put: Put) -> str:
         axes = [axis for axis in put.axes if axis.extent != 1]
@@ -162,7 +174,8 @@ class Speller:
 
     def _read(self, read: Read) -> _Spelled:
         subscripts, own = [], self.array.axes
-        for position, (at, extent) in enumerate(zip(read.parts, read.array.shape, strict=True)):
+        places = list(enumerate(zip(read.parts, read.array.shape, strict=True)))
+        for position, (at, extent) in self._shown(read.array, places):
             axis = at.atom if isinstance(at, Index) else None
             if (
                 extent == 1
@@ -200,7 +213,11 @@ def _filled(node: ast.expr, values: Mapping[str, ast.expr]) -> ast.expr:
     if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):  # nested ones need no brackets
         tests = [_filled(value, values) for value in node.values]
         nested = (x.values if isinstance(x, ast.BoolOp) and isinstance(x.op, ast.And) else [x] for x in tests)
-        return ast.BoolOp(node.op, [test for each in nested for test in each])
+        flat = (test for each in nested for test in each)
+        # Python's printer would put a later comparison in brackets.
+        return ast.BoolOp(
+            node.op, [ast.Name(ast.unparse(x)) if isinstance(x, ast.Compare) else x for x in flat]
+        )
     return type(node)(**{name: x if name == "func" else fill(x) for name, x in ast.iter_fields(node)})  # type: ignore[arg-type]
 
 

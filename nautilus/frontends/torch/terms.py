@@ -91,7 +91,10 @@ class Array:
     body: Part | None = None
     role: str = ""  # among the arrays of one operator, such as "mean"
     module: str = ""
-    operator: str = ""
+    operator: str = ""  # as the user called it
+    step: str = ""  # the ATen operator, which may be one of several for that call
+    detached: bool = False  # no gradient flows back through it
+    custom: str = ""  # of one that is detached: what gives it a gradient in PyTorch all the same
     as_update: tuple[Array, Put] | None = None  # the same values, as a scatter into another array
     serial: int = field(default_factory=lambda: next(_SERIALS))  # above those of the arrays that it reads
 
@@ -131,6 +134,11 @@ def compute(
     axes = new_axes(shape, names)
     body = 0 if 0 in shape else part_of(element(*map(index, axes)))
     return Array(tuple(shape), dtype, axes, body, role)
+
+
+def copy_of(array: Array, detached: bool = False, custom: str = "") -> Array:
+    copy = compute(array.shape, array.dtype, lambda *at: array[at], names=array.names)
+    return replace(copy, detached=detached, custom=custom)
 
 
 def part_of(value: Value) -> Part:

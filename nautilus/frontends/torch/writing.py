@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
 
 from nautilus.frontends.core.names import TYPES
 from nautilus.frontends.notation.formula import BUILT_IN_CONSTANTS
 from nautilus.frontends.notation.printer import index_text
 from nautilus.frontends.torch.inlining import Line, lines_for
 from nautilus.frontends.torch.spelling import Speller
-from nautilus.frontends.torch.terms import Array, Part, compute, reads
-from nautilus.ir.index import index
+from nautilus.frontends.torch.terms import Array, Part, Put, Read, Term, copy_of, new_axes, reads, substitute
+from nautilus.ir.index import Index, index
 from nautilus.ir.names import Namer, identifier
 from nautilus.ir.sizes import Size
 
 RESERVED = (*BUILT_IN_CONSTANTS, *TYPES, "inout", "outputs", "dynamic", "range")
 
 
-def copy_of(array: Array) -> Array:
-    return compute(array.shape, array.dtype, lambda *at: array[at], names=array.names)
+def original_of(array: Array) -> Array:
+    """The array itself; or if it is views that undo one another, the one that they start from."""
+    found = array
+    whole = read = array[new_axes(array.shape)]
+    while isinstance(view := read.array.body, Read) and not read.array.detached:
+        is_exact = view.array.dtype == array.dtype and all(isinstance(at, Index) for at in view.parts)
+        if not is_exact or view.array.body is None:
+            break
+        places = dict(zip(read.array.axes, read.parts, strict=True))
+        read = replace(view, parts=tuple(substitute(at, places) for at in view.parts))
+        if read.array.shape == array.shape and read.parts == whole.parts:
+            found = read.array
+    return found
 
 
 def tensor_name(path: str) -> str:
@@ -27,10 +40,12 @@ def tensor_name(path: str) -> str:
 
 
 class Writer:
-    """`outputs` are distinct, and none is an input. `updates` gives inputs their new values."""
+    """`outputs` come with their names, and none is an input. `updates` gives inputs their new values."""
 
-    def __init__(self, outputs: Sequence[Array], updates: Mapping[Array, Array]) -> None:
-        self.outputs = outputs
+    def __init__(
+        self, outputs: Mapping[Array, str], updates: Mapping[Array, Array], kept: Collection[Array]
+    ) -> None:
+        self.outputs, self.kept = outputs, kept
         self.updates: dict[Array, Array] = {}  # the input that each overwrites
         for old, new in updates.items():
             is_free = new.body is not None and new not in (*outputs, *self.updates)
@@ -47,7 +62,7 @@ class Writer:
                 for new, old in self.updates.items()
                 if new.as_update and new.as_update[0] is old
             }
-            lines = lines_for(results, scatters)
+            lines = lines_for(results, scatters, self.kept)
             last_use = {read.array: line.array.serial for line in lines for read in reads(line.body)}
             early = [new for new, old in self.updates.items() if last_use.get(old, -1) > new.serial]
             if not early:
@@ -58,29 +73,47 @@ class Writer:
             lines.append(Line(copy, new[copy.axes], copy))
         return lines
 
+    def _squeezable(self) -> set[Array]:
+        """Those whose axes of 1 need no subscript. One that comes from data might be out of range."""
+        all_reads = (read for line in self.lines for read in reads(line.body))
+        gathered = {read.array for read in all_reads if any(isinstance(at, Term) for at in read.parts)}
+        return {line.array for line in self.lines if not isinstance(line.body, Put)} - gathered
+
+    def _wishes(self, leaves: set[str]) -> Iterator[tuple[Array, str]]:
+        """A call's last line has the call's name, or its module's. Those before it add what they are."""
+        plain = [line for line in self.lines if not line.named_after.role]
+        last = {line.named_after.module: line for line in plain}
+        calls = [(line.named_after.module, line.named_after.operator) for line in plain]
+        continued = {
+            line.array for line, (own, then) in zip(plain, pairwise(calls), strict=False) if own == then
+        }
+        for line in self.lines:
+            source = line.named_after
+            role = source.role or source.step * (line.array in continued and source.step != source.operator)
+            is_own = source.module in leaves and (role or last[source.module] is line)
+            yield line.array, "_".join(filter(None, (source.module, "" if is_own else source.operator, role)))
+
     def text(self, inputs: Mapping[Array, str], sizes: Sequence[Size], leaves: set[str]) -> str:
         """`inputs` come with the names that they ask for. `leaves` are the modules that hold no others."""
         namer, size_names = Namer([*RESERVED, *(x.name for x in sizes)]), {x: x.name for x in sizes}
         names = {array: namer(tensor_name(wish)) for array, wish in inputs.items()}
         names |= {new: names[old] for new, old in self.updates.items()}
-        names |= {array: namer("output") for array in self.outputs}
-        last = {line.named_after.module: line for line in self.lines if not line.named_after.role}
-        for line in self.lines:
-            if line.array not in names:
-                source = line.named_after
-                is_own = source.module in leaves and (source.role or last[source.module] is line)
-                words = (source.module, "" if is_own else source.operator, source.role)
-                names[line.array] = namer(tensor_name("_".join(filter(None, words))))
+        names |= {array: namer(tensor_name(wish)) for array, wish in self.outputs.items()}
+        squeezed = self._squeezable().difference(names)
+        names |= {
+            array: namer(tensor_name(wish)) for array, wish in self._wishes(leaves) if array not in names
+        }
 
         def declaration(array: Array) -> str:
-            extents = ", ".join(index_text(index(extent), {}, size_names) for extent in array.shape)
+            shape = [extent for extent in array.shape if extent != 1 or array not in squeezed]
+            extents = ", ".join(index_text(index(extent), {}, size_names) for extent in shape)
             shaped = f"{array.dtype}[{extents or '()'}]"
             return f"{names[array]}: {f'inout[{shaped}]' if array in self.updates.values() else shaped}"
 
         text = [f"{x.name} = dynamic({x.typical}{f', min={x.lo}' * (x.lo != 1)}, max={x.hi})" for x in sizes]
         text += [*map(declaration, inputs), ""]
         for line in self.lines:
-            array, speller = line.array, Speller(line.array, names, size_names, namer.taken)
+            array, speller = line.array, Speller(line.array, names, size_names, namer.taken, squeezed)
             formula = speller.line(line.body, array in self.updates)
             is_evident = speller.is_evident and array.dtype == "float32" and array not in self.outputs
             text += [formula] if is_evident or array in self.updates else [declaration(array), formula]

@@ -3,9 +3,11 @@
 from nautilus.frontends.torch.operators import (  # noqa: F401  (each adds its rows)
     attention,
     indexing,
+    losses,
     norms,
     pointwise,
     products,
+    ranks,
     reductions,
     views,
     windows,

@@ -42,7 +42,7 @@ class _Scores:
 
     def __post_init__(self) -> None:
         self.shape = (*self.batch, self.query.shape[-2], self.key.shape[-2])
-        is_flash = self.call.node.target.overloadpacket.__name__.removesuffix("_backward") == _KERNELS[1]
+        is_flash = self.call.name.removesuffix("_backward") == _KERNELS[1]
         if is_flash and self.is_causal and self.shape[-2] != self.shape[-1]:
             raise Refusal("its causal mask is aligned to the last key")
 

@@ -7,30 +7,95 @@ from functools import partial
 from typing import Any
 
 from nautilus.frontends.torch.operators.table import Call, Refusal, axis_of, replaced, row
-from nautilus.frontends.torch.operators.views import edge_sources, reshaped
+from nautilus.frontends.torch.operators.views import edge_sources, reshaped, with_an_axis
 from nautilus.frontends.torch.terms import (
     Array,
+    Cast,
+    Formula,
+    Part,
     Put,
+    Read,
+    Reduction,
     Shape,
     Value,
     all_of,
     cast,
     compute,
+    copy_of,
     formula,
     new_axes,
     part_of,
+    reduction,
+    total,
     where,
     within,
 )
 from nautilus.ir.dtypes import arithmetic_type
-from nautilus.ir.index import Index, index
+from nautilus.ir.index import Index, Var, index
 
 Subscripts = Callable[[Sequence[Index]], Sequence[Value]]
 
+_SEARCHED = {"amax": "max", "amin": "min", "prod": "prod", "multiply": "prod"}  # a scatter cannot take these
+# A formula is never negative if these operands are not.
+_COUNT_IF = {
+    "x + other": "x other",
+    "x * other": "x other",
+    "max(x, low)": "low",
+    "min(x, high)": "x high",
+    "clamp(x, low, high)": "low high",
+}
+_WIDE = ("int32", "int64", "float32", "float64")  # a narrower integer might wrap
+_DEEPEST = 10  # arrays
+
+
+def _looked_up(call: Call, rows: Array, scale_grad_by_freq: bool) -> Array:
+    return copy_of(rows, True, "scale_grad_by_freq") if scale_grad_by_freq and call.stands_alone else rows
+
 
 @row("embedding")
-def _embedding(call: Call, weight: Array, indices: Array, **_: Any) -> Array:
-    return compute(call.shape, call.dtype, lambda *at: weight[indices[at[:-1]], at[-1]])
+def _embedding(
+    call: Call, weight: Array, indices: Array, padding_idx: int, scale_grad_by_freq: bool, **_: Any
+) -> Array:
+    if padding_idx < 0 or scale_grad_by_freq or not call.stands_alone:
+        rows = compute(call.shape, call.dtype, lambda *at: weight[indices[at[:-1]], at[-1]])
+        return _looked_up(call, rows, scale_grad_by_freq)
+    padding = compute(weight.shape[1:], weight.dtype, lambda j: weight[padding_idx, j], "padding", "j")
+    padding.detached = True
+
+    def element(*at: Index) -> Value:
+        token, j = indices[at[:-1]], at[-1]
+        return where(formula("a == b", a=token, b=padding_idx), padding[j], weight[token, j])
+
+    return compute(call.shape, call.dtype, element)
+
+
+@row("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    call: Call, weight: Array, indices: Array, offsets: Array, mode: int, per_sample_weights: Array | None,
+    include_last_offset: bool, padding_idx: int, scale_grad_by_freq: bool, **_: Any,
+) -> list[Array]:  # fmt: skip
+    """`mode` counts through sum, mean and max. An empty bag gives 0."""
+    if any(user.args[1] and user.users for user in call.node.users):
+        raise Refusal("its gradient needs PyTorch's own records")
+    bags, p = call.shape[0], Var("p", indices.shape[0])
+
+    def end(b: Index) -> Value:
+        return where(within(b + 1, offsets.shape[0]), offsets[b + 1], p.extent)
+
+    ends = compute([bags], offsets.dtype, end, "end", "b")
+
+    def members(b: Index) -> Part:
+        is_inside = formula("start <= p < end", start=offsets[b], p=p, end=ends[b])
+        return all_of([is_inside, padding_idx < 0 or formula("a != b", a=indices[p], b=padding_idx)])
+
+    counts = compute([bags], "int32", lambda b: total(1, [p], members(b)), "count", "b")
+
+    def element(b: Index, j: Index) -> Value:
+        term = weight[indices[p], j] * (per_sample_weights[p] if per_sample_weights else 1)
+        value = reduction("max" if mode == 2 else "sum", term, [p], members(b))
+        return formula(("r", "r / max(n, 1)", "r if n > 0 else 0")[mode], r=value, n=counts[b])
+
+    return [_looked_up(call, compute(call.shape, call.dtype, element, names="bj"), scale_grad_by_freq)]
 
 
 @row("index_select")
@@ -45,7 +110,7 @@ def _index_select(call: Call, x: Array, dim: int, index: Array) -> Array:
 
 @row("gather")
 def _gather(call: Call, x: Array, dim: int, index: Array, sparse_grad: bool) -> Array:
-    x, index = (reshaped(each, each.shape or [1]) for each in (x, index))
+    x, index = with_an_axis(x), with_an_axis(index)
     return compute(index.shape, x.dtype, lambda *at: x[replaced(at, axis_of(x, dim), index[at])])
 
 
@@ -79,7 +144,20 @@ def _index(call: Call, x: Array, indices: list[Array | None]) -> Array:
 
 def _are_counts(indices: Sequence[Array | None]) -> bool:
     """Whether they plainly are never negative, as an `arange` is not."""
-    return all(isinstance(each.body, Index) and each.body.lo >= 0 for each in indices if each)
+    return all(_is_count(each[new_axes(each.shape)]) for each in indices if each)
+
+
+def _is_count(part: Part | None, depth: int = 0) -> bool:
+    match part:
+        case Read(_, array):
+            return depth < _DEEPEST and array.dtype in _WIDE and _is_count(array.body, depth + 1)
+        case Cast((value,), dtype):
+            return dtype in _WIDE and _is_count(value, depth)
+        case Formula(parts, template, names) if template in _COUNT_IF:
+            return all(_is_count(parts[names.index(name)], depth) for name in _COUNT_IF[template].split())
+        case Reduction(_, kind):
+            return kind.startswith("arg")
+    return part.lo >= 0 if isinstance(part, Index) else isinstance(part, int | float) and part >= 0
 
 
 def _scattered(
@@ -136,11 +214,15 @@ def _scatter(
     call: Call, x: Array, dim: int, index: Array, src: Any = None, value: Any = None,
     reduce: str | None = None, include_self: bool = True,
 ) -> Array:  # fmt: skip
-    if reduce not in (None, "add", "sum", "mean"):
-        raise Refusal(f"a scatter can add or overwrite, but not take the {reduce}")
-    x, index = (reshaped(each, each.shape or [1]) for each in (x, index))
-    dim, src = axis_of(x, dim), src and reshaped(src, src.shape or [1])
-    adds = bool(reduce) or "scatter_add" in str(call.node.target)
+    x, index, src = with_an_axis(x), with_an_axis(index), src and with_an_axis(src)
+    dim, adds = axis_of(x, dim), bool(reduce) or call.name == "scatter_add"
+
+    def source(at: Sequence[Index]) -> Value:
+        return src[at] if src else value  # type: ignore[no-any-return]
+
+    if reduce in _SEARCHED:
+        call.takes_quadratic_work()
+        return _searched(x, dim, index, source, _SEARCHED[reduce], include_self)
 
     def scattered(into: Array, term: Callable[[Sequence[Index]], Value], adds: bool = adds) -> Array:
         if index.shape[dim] != 1 or 0 in index.shape:
@@ -148,17 +230,53 @@ def _scatter(
 
         def element(*at: Index) -> Value:
             """With one update a row, each element can look for its own."""
-            own, new = replaced(at, dim, 0), cast(term(replaced(at, dim, 0)), into.dtype)
-            inside = (within(i, n) for k, (i, n) in enumerate(zip(at, index.shape, strict=True)) if k != dim)
-            is_hit = all_of([*inside, formula("a == b", a=index[own], b=at[dim])])
-            return where(is_hit, into[at] + new if adds else new, into[at])
+            new = cast(term(replaced(at, dim, 0)), into.dtype)
+            return where(_hits(index, dim, 0, at), into[at] + new if adds else new, into[at])
 
         return compute(into.shape, into.dtype, element, names=into.names)
 
     start = x if include_self else scattered(x, lambda _: 0, adds=False)
-    result = scattered(start, lambda at: src[at] if src else value)
+    result = scattered(start, source)
     if reduce != "mean":
         return result
     counts = scattered(compute(x.shape, "int32", lambda *_: 0), lambda _: 1)
     template = f"x {'/' if 'float' in x.dtype else '//'} {'(n + 1)' if include_self else 'max(n, 1)'}"
     return compute(x.shape, x.dtype, lambda *at: formula(template, x=result[at], n=counts[at]), names=x.names)
+
+
+@row("index_reduce")
+def _index_reduce(
+    call: Call, x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool
+) -> Array:
+    source, places = with_an_axis(source), with_an_axis(index)
+    spread = compute(source.shape, places.dtype, lambda *at: places[at[axis_of(x, dim)]])
+    return _scatter(call, x, dim, spread, source, None, reduce, include_self)
+
+
+def _hits(places: Array, dim: int, update: Value, at: Sequence[Index]) -> Part:
+    """Whether that update of its row goes to the element `at`."""
+    inside = (within(i, n) for k, (i, n) in enumerate(zip(at, places.shape, strict=True)) if k != dim)
+    return all_of([*inside, formula("a == b", a=places[replaced(at, dim, update)], b=at[dim])])
+
+
+def _searched(
+    x: Array,
+    dim: int,
+    places: Array,
+    source: Callable[[Sequence[Index]], Value],
+    kind: str,
+    include_self: bool,
+) -> Array:
+    """Each element looks through all the updates of its row for its own."""
+    if 0 in places.shape:
+        return x
+    k = Var("k", places.shape[dim])
+
+    def element(*at: Index) -> Value:
+        is_own = _hits(places, dim, k, at)
+        found = reduction(kind, cast(source(replaced(at, dim, k)), x.dtype), [k], is_own)
+        if include_self:
+            return formula("x * r" if kind == "prod" else f"{kind}(x, r)", x=x[at], r=found)
+        return formula("r if count > 0 else x", r=found, count=total(1, [k], is_own), x=x[at])
+
+    return compute(x.shape, x.dtype, element, names=x.names)

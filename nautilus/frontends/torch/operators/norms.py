@@ -87,7 +87,7 @@ def _batch_norm(
     training: bool | None = None,
 ) -> list[Array | None]:
     """The functional forms give the new running statistics last."""
-    name, rows = call.node.target.overloadpacket.__name__, Rows(x, [0, *range(2, x.rank)])
+    name, rows = call.name, Rows(x, [0, *range(2, x.rank)])
     running = [running_mean, running_var]
     if training or "with_update" in name or not (running_mean and running_var):
         own = _Statistics.of(call, rows, eps)

@@ -14,8 +14,8 @@ from nautilus.ir import dtypes
 from nautilus.ir.index import Index, index
 
 _SAME_NAME = """
-    abs acos asin atan ceil cos cosh erf exp exp2 expm1 floor log log1p log2 relu rsqrt sigmoid silu sin sinh
-    sqrt tan tanh trunc
+    abs acos asin atan ceil cos cosh erf erfc exp exp2 expm1 floor log log1p log2 relu rsqrt sigmoid silu sin
+    sinh sqrt tan tanh trunc
 """
 _IS_NEGATIVE = "({0} < 0 or 1 / {0} < 0)"  # -0.0 too
 # The operands are converted to the result's type. Their names are those of ATen's schemas.
@@ -30,6 +30,7 @@ _ARITHMETIC = {name: f"{name}(x)" for name in _SAME_NAME.split()} | {
     "remainder": "x % other",
     "fmod": "-(-x % abs(other)) if x < 0 else x % abs(other)",
     "sign": "0 if isnan(x) else sign(x)",
+    "angle": "x if isnan(x) else pi if x < 0 else 0",
     "copysign": f"-abs(x) if {_IS_NEGATIVE.format('other')} else abs(x)",
     "maximum": "max(x, other)",
     "minimum": "min(x, other)",
@@ -43,7 +44,7 @@ _ARITHMETIC = {name: f"{name}(x)" for name in _SAME_NAME.split()} | {
     "atan2": "atan2(x, other)",
     "atanh": "(log1p(x) - log1p(-x)) / 2",
     "acosh": "log(x) + log(2) if x > 1e9 else log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1))",
-    "asinh": "sign(x) * (log(abs(x)) + log(2) if abs(x) > 1e9 else "
+    "asinh": "x if abs(x) < 1e-9 else sign(x) * (log(abs(x)) + log(2) if abs(x) > 1e9 else "
     "log1p(abs(x) + x**2 / (1 + sqrt(1 + x**2))))",
     "bitwise_and": "x & other",
     "bitwise_or": "x | other",
@@ -77,6 +78,8 @@ def elementwise(call: Call, template: str, operands: Mapping[str, Any], dtype: s
 
     def element(name: str, operand: Any, at: tuple[Index, ...]) -> Value:
         if not isinstance(operand, Array):
+            if dtype and type(operand) is int and common not in (*dtypes.FLOATS, "bool"):
+                return dtypes.represent(operand, common)  # in a comparison it wraps
             return bool(operand) if common == "bool" and name != "alpha" else operand
         if name in ("condition", "mask"):
             return operand.broadcast(at)
@@ -153,6 +156,15 @@ def _hypot(call: Call, x: Array, other: Array) -> Array:
     return elementwise(call, template, {"x": x, "y": other, "m": large})
 
 
+@row("special_erfcx")
+def _erfcx(call: Call, x: Array) -> Array:
+    """From 4 on it is Laplace's continued fraction, since the product would lose bits and then overflow."""
+    fraction = "x"
+    for k in range(24 if call.dtype == "float64" else 6, 0, -1):
+        fraction = f"x + {k / 2} / ({fraction})"
+    return elementwise(call, f"exp(x * x) * erfc(x) if x < 4 else rsqrt(pi) / ({fraction})", {"x": x})
+
+
 @row("gelu")
 def _gelu(call: Call, x: Array, approximate: str) -> Array:
     return elementwise(call, _TANH_GELU if approximate == "tanh" else "gelu(x)", {"x": x})
@@ -163,6 +175,23 @@ def _softplus(call: Call, x: Array, beta: float, threshold: float) -> Array:
     template = "x if x * beta > threshold else log1p(exp(x * beta)) / beta"
     operands = {"x": x, "beta": beta, "threshold": threshold}
     return elementwise(call, "softplus(x * beta) / beta" if threshold == 20 else template, operands)
+
+
+@row("log_sigmoid_forward")
+def _log_sigmoid(call: Call, x: Array) -> Array:
+    """PyTorch's own decomposition has two kinks at 0, which cancel in its value but not in its gradient."""
+    exact = "x - log1p(exp(x)) if x < 0 else -log1p(exp(-x))"
+    return elementwise(call, exact if call.dtype == "float64" else "-softplus(-x)", {"x": x})
+
+
+@row("lerp")
+def _lerp(call: Call, x: Array, end: Array, weight: Any) -> Array:
+    """From the nearer end, so that both ends are exact."""
+    low, high = "x + weight * (end - x)", "end - (1 - weight) * (end - x)"
+    template = f"{low} if abs(weight) < 0.5 else {high}"
+    if isinstance(weight, int | float):
+        template = low if abs(weight) < 0.5 else high
+    return elementwise(call, template, {"x": x, "end": end, "weight": weight})
 
 
 @row("full full_like scalar_tensor fill empty empty_strided empty_permuted empty_like new_empty_strided")
@@ -190,6 +219,17 @@ def _rand(call: Call, x: Any = None, size: Any = None) -> Array:
     return compute(
         call.shape, call.dtype, lambda *at: formula(template, u=call.uniform(at, call.shape), most=below_one)
     )
+
+
+@row("randn randn_like")
+def _randn(call: Call, x: Any = None, size: Any = None) -> Array:
+    """By Box and Muller."""
+
+    def element(*at: Index) -> Value:
+        u, v = call.uniform(at, call.shape), call.uniform(at, call.shape)
+        return formula("sqrt(-2 * log1p(-u)) * cos(2 * pi * v)", u=u, v=v)
+
+    return compute(call.shape, call.dtype, element)
 
 
 @row("native_dropout")

@@ -1,4 +1,4 @@
-"""Reductions, softmax, scans and ranks."""
+"""Reductions, softmax and scans."""
 
 from __future__ import annotations
 
@@ -6,14 +6,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from nautilus.frontends.core.reductions import MAX_RANK_EXTENT
-from nautilus.frontends.torch.operators.table import Call, Refusal, axis_of, replaced, row
-from nautilus.frontends.torch.operators.views import reshaped
-from nautilus.frontends.torch.terms import Array, Part, Read, Value, cast, compute, formula, prefix, reduction
-from nautilus.ir import dtypes
-from nautilus.ir.index import Index, Var, greatest, index
+from nautilus.frontends.torch.operators.table import Call, axis_of, replaced, row
+from nautilus.frontends.torch.operators.views import reshaped, with_an_axis
+from nautilus.frontends.torch.terms import (
+    Array,
+    Part,
+    Value,
+    axis_names,
+    cast,
+    compute,
+    formula,
+    prefix,
+    reduction,
+)
+from nautilus.ir.index import Index, Var, index
 
 Dims = int | Sequence[int] | None
 Terms = Callable[[Sequence[Index]], Value]
@@ -65,14 +71,10 @@ class Rows:
         return lambda at: formula("exp(x - top)", x=self.x[at], top=top[self.row(at)])
 
 
-def _name(call: Call) -> str:
-    return str(call.node.target.overloadpacket.__name__)
-
-
 @row("sum prod amax amin any all")
 def _reduce(call: Call, x: Array, dim: Dims = None) -> Array:
-    kind = {"amax": "max", "amin": "min", "any": "max", "all": "min"}.get(_name(call), _name(call))
-    is_logic = _name(call) in ("any", "all")
+    kind = {"amax": "max", "amin": "min", "any": "max", "all": "min"}.get(call.name, call.name)
+    is_logic = call.name in ("any", "all")
     rows, dtype = Rows(x, dim), "bool" if is_logic else call.dtype
     if is_logic and dim is not None and not isinstance(dim, int) and not dim:
         rows.reduced = []
@@ -96,6 +98,13 @@ def _variance(call: Call, x: Array, dim: Dims, correction: Any) -> list[Array]:
     return [rows.variance(mean, 1 if correction is None else correction, role=""), mean]
 
 
+@row("std std_mean")
+def _deviation(call: Call, x: Array, dim: Dims, correction: Any) -> list[Array]:
+    variance, mean = _variance(call, x, dim, correction)
+    variance.role = "variance"
+    return [_root(variance, 2), mean]
+
+
 @row("prims::var")
 def _variance_primitive(
     call: Call, inp: Array, dims: Dims, correction: Any, output_dtype: Any
@@ -105,28 +114,40 @@ def _variance_primitive(
 
 @row("linalg_vector_norm")
 def _norm(call: Call, x: Array, ord: float, dim: Dims) -> Array:
-    kind, term, then = {
-        0: ("sum", "x != 0", "r"),
-        1: ("sum", "abs(x)", "r"),
-        2: ("sum", "x ** 2", "sqrt(r)"),
-        math.inf: ("max", "abs(x)", "r"),
-        -math.inf: ("min", "abs(x)", "r"),
-    }.get(ord, ("sum", "abs(x) ** p", "r ** (1 / p)"))
-    rows = Rows(x, dim)
-    return rows.reduce(
-        kind, lambda at: formula(term, x=cast(x[at], call.wide), p=ord), call.dtype, then=then, p=ord
+    kind = {math.inf: "max", -math.inf: "min"}.get(ord, "sum")
+    has_root = kind == "sum" and ord not in (0, 1)
+    term = {0: "x != 0", 2: "x ** 2"}.get(ord, "abs(x) ** p" if has_root else "abs(x)")  # type: ignore[call-overload]
+    powers = Rows(x, dim).reduce(
+        kind, lambda at: formula(term, x=cast(x[at], call.wide), p=ord), call.wide, "sum" * has_root
     )
+    return _root(powers, ord) if has_root else powers
+
+
+def _root(x: Array, degree: float) -> Array:
+    """The case of 0 stands apart, so that the gradient there is PyTorch's 0 and not NaN."""
+    template = ("sqrt(x)" if degree == 2 else "x ** (1 / p)") + " if x != 0 else 0" * (degree > 0)
+    return compute(x.shape, x.dtype, lambda *at: formula(template, x=x[at], p=degree), names=x.names)
+
+
+@row("_cdist_forward")
+def _distances(call: Call, x1: Array, x2: Array, p: float, compute_mode: Any) -> Array:
+    def gap(*at: Index) -> Value:
+        *batch, i, j, k = at
+        return x1.broadcast([*batch, i, k]) - x2.broadcast([*batch, j, k])
+
+    names = [*axis_names(len(call.shape)), "k"]
+    return _norm(call, compute([*call.shape, x1.shape[-1]], call.wide, gap, "gap", names), p, -1)
 
 
 @row("argmax argmin")
 def _best_place(call: Call, x: Array, dim: int | None = None) -> Array:
     x = reshaped(x, [x.size]) if dim is None else x
-    return Rows(x, dim).reduce(f"arg{_name(call).removeprefix('arg')}", x.__getitem__, "int64")
+    return Rows(x, dim).reduce(f"arg{call.name.removeprefix('arg')}", x.__getitem__, "int64")
 
 
 @row("max min")
 def _best(call: Call, x: Array, dim: int | None = None) -> list[Array]:
-    return [Rows(x, dim).reduce(_name(call), x.__getitem__, x.dtype), _best_place(call, x, dim)]
+    return [Rows(x, dim).reduce(call.name, x.__getitem__, x.dtype), _best_place(call, x, dim)]
 
 
 def softmax(x: Array, dim: int, wide: str, dtype: str, role: str = "") -> tuple[Array, Array, Array]:
@@ -178,23 +199,19 @@ def _scan(
     return compute(x.shape, dtype, element, names=x.names)
 
 
-def _with_an_axis(x: Array) -> Array:
-    return reshaped(x, x.shape or [1])
-
-
 @row("cumsum cumprod")
 def _running(call: Call, x: Array, dim: int) -> Array:
-    x = _with_an_axis(x)
+    x = with_an_axis(x)
     return _scan(
-        _name(call).removeprefix("cum"), x, dim, call.dtype, lambda at: (cast(x[at], call.dtype), True)
+        call.name.removeprefix("cum"), x, dim, call.dtype, lambda at: (cast(x[at], call.dtype), True)
     )
 
 
 @row("cummax cummin")
 def _running_best(call: Call, x: Array, dim: int) -> list[Array]:
     """The index is the last at which the best so far was met."""
-    x = _with_an_axis(x)
-    best = _scan(_name(call).removeprefix("cum"), x, dim, x.dtype, lambda at: (x[at], True))
+    x = with_an_axis(x)
+    best = _scan(call.name.removeprefix("cum"), x, dim, x.dtype, lambda at: (x[at], True))
 
     def place(at: list[Index]) -> tuple[Value, Part]:
         return at[dim], formula("x == best or isnan(x)", x=x[at], best=best[at])
@@ -204,55 +221,11 @@ def _running_best(call: Call, x: Array, dim: int) -> list[Array]:
 
 @row("logcumsumexp")
 def _logcumsumexp(call: Call, x: Array, dim: int) -> Array:
-    x = _with_an_axis(x)
+    x = with_an_axis(x)
     dim, result = axis_of(x, dim), compute(x.shape, call.wide, lambda *at: x[at], names=x.names)
     if x.shape[dim] != 1 and 0 not in x.shape:
         at = [index(axis) for axis in result.axes]
-        template = "x if i == 0 or x == h and isinf(x) else max(x, h) + log1p(exp(-abs(x - h)))"
+        # At a tie `max` takes x and `min` takes h, so that each gets half of the gradient.
+        template = "x if i == 0 or x == h and isinf(x) else max(x, h) + log1p(exp(min(h, x) - max(x, h)))"
         result.body = formula(template, x=x[at], i=at[dim], h=result[replaced(at, dim, at[dim] - 1)])
     return result
-
-
-def _ranked(x: Array, dim: int, largest: bool, count: int, first: int = 0) -> list[Array]:
-    """The values and the indices of `count` ranks."""
-    x = _with_an_axis(x)
-    dim = axis_of(x, dim)
-    if greatest(first + count) > MAX_RANK_EXTENT:
-        raise Refusal(f"it ranks {first + count} values of a row, and the limit is {MAX_RANK_EXTENT}")
-    shape, names = replaced(x.shape, dim, count), replaced(x.names, dim, "r")
-
-    def best(kind: str, key: Callable[[Read], Value]) -> Callable[..., Value]:
-        def element(*at: Index) -> Value:
-            along = Var(x.names[dim], x.shape[dim])
-            return reduction(kind, key(x[replaced(at, dim, along)]), [along], rank=at[dim] + first)
-
-        return element
-
-    if largest or x.dtype not in dtypes.FLOATS:
-        kind = "max" if largest else "min"
-        values, places = (best(each, lambda value: value) for each in (kind, f"arg{kind}"))
-        return [compute(shape, x.dtype, values, "", names), compute(shape, "int64", places, "index", names)]
-
-    # To PyTorch a NaN is above infinity, while the notation ranks it first in either direction.
-    wide = dtypes.arithmetic_type(x.dtype)
-    most = float(np.finfo(wide).max)
-    key = best(
-        "argmin", lambda value: formula("inf if isnan(x) else min(x, most)", x=cast(value, wide), most=most)
-    )
-    order = compute(shape, "int64", key, "index", names)
-    return [compute(shape, x.dtype, lambda *at: x[replaced(at, dim, order[at])], names=names), order]
-
-
-@row("topk")
-def _topk(call: Call, x: Array, k: int, dim: int, largest: bool, sorted: bool) -> list[Array]:
-    return _ranked(x, dim, largest, k if x.rank else 1)
-
-
-@row("sort")
-def _sort(call: Call, x: Array, dim: int, descending: bool, stable: bool | None = None) -> list[Array]:
-    return _ranked(x, dim, descending, _with_an_axis(x).shape[dim])
-
-
-@row("kthvalue")
-def _kthvalue(call: Call, x: Array, k: int, dim: int) -> list[Array]:
-    return _ranked(x, dim, False, 1, k - 1)

@@ -48,6 +48,20 @@ class Call:
     streams: Iterator[int]
 
     @property
+    def stands_alone(self) -> bool:
+        """Whether the program is to do without PyTorch, its random generator and its autograd."""
+        return self.seed is not None
+
+    @property
+    def name(self) -> str:
+        return str(self.node.target.overloadpacket.__name__)
+
+    def takes_quadratic_work(self) -> None:
+        """Such a formula is better than none, but not than PyTorch's own kernel."""
+        if not self.stands_alone:
+            raise Refusal("its formula would take quadratic work")
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.results[0].shape)
 

@@ -17,6 +17,7 @@ from nautilus.frontends.torch.terms import (
     all_of,
     cast,
     compute,
+    copy_of,
     equal,
     formula,
     new_axes,
@@ -52,6 +53,10 @@ def reshaped(x: Array, shape: Shape, names: Sequence[str] = ()) -> Array:
     return compute(shape, x.dtype, element, names=names)
 
 
+def with_an_axis(x: Array) -> Array:
+    return reshaped(x, x.shape or [1])
+
+
 def _groups(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold the same elements. Taken apart, they need no division by a size."""
     old, new = ([n for n, extent in enumerate(shape) if extent != 1] for shape in (before, after))
@@ -69,7 +74,12 @@ def _groups(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[int]]
         old, new = old[a:], new[b:]
 
 
-@row("clone alias detach lift_fresh lift_fresh_copy _to_copy squeeze unsqueeze _unsafe_view")
+@row("detach")
+def _detach(call: Call, x: Array) -> Array:
+    return copy_of(x, True, call.node.meta.get("custom_gradient", "")) if call.stands_alone else x
+
+
+@row("clone alias lift_fresh lift_fresh_copy _to_copy squeeze unsqueeze _unsafe_view")
 def _same_elements(call: Call, x: Array, **_: Any) -> Array:
     return x
 
@@ -149,6 +159,20 @@ def _flip(call: Call, x: Array, dims: list[int]) -> Array:
         return x[[-i + (x.shape[n] - 1) if n in flipped else i for n, i in enumerate(at)]]
 
     return compute(x.shape, x.dtype, element, names=x.names)
+
+
+@row("roll")
+def _roll(call: Call, x: Array, shifts: list[int], dims: list[int]) -> Array:
+    if not dims:
+        return _roll(call, reshaped(x, [x.size]), shifts, [0])
+
+    def element(*at: Index) -> Value:
+        places = list(at)
+        for shift, dim in zip(shifts, dims, strict=True):
+            places[dim] = (places[dim] - shift) % x.shape[dim]
+        return x[places]
+
+    return compute(x.shape, x.dtype, element, names=x.names) if x.rank else x
 
 
 @row("repeat")
@@ -294,7 +318,7 @@ def _constant_pad(call: Call, x: Array, pad: list[int], value: Any) -> Array:
     "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"
 )
 def _edge_pad(call: Call, x: Array, padding: list[int]) -> Array:
-    reflects = "reflection" in str(call.node.target)
+    reflects = "reflection" in call.name
     return compute(call.shape, x.dtype, lambda *at: x[edge_sources(x, padding, reflects, at)], names=x.names)
 
 
