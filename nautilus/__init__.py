@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from nautilus.auto import default_schedule, sample_schedules
     from nautilus.kernel import Kernel, check
     from nautilus.frontends import (
-        abs, acos, argmax, argmin, asin, atan, atan2, ceil, clamp, compute, cos, cosh, dynamic, einsum, erf,
-        exp, exp2, expm1, floor, gelu, isinf, isnan, log, log1p, log2, max, min, parse, placeholder, prod,
-        recurrence, reduce_axis, relu, round, rsqrt, scatter, sigmoid, sign, silu, sin, sinh, softplus, sqrt,
-        sum, tan, tanh, trunc, uniform, update, where,
+        abs, acos, argmax, argmin, asin, atan, atan2, ceil, clamp, compute, cos, cosh, detach, dynamic,
+        einsum, erf, erfc, exp, exp2, expm1, floor, gelu, isinf, isnan, log, log1p, log2, max, min, parse,
+        placeholder, prod, recurrence, reduce_axis, relu, round, rsqrt, scatter, sigmoid, sign, silu, sin,
+        sinh, softplus, sqrt, sum, tan, tanh, trunc, uniform, update, where,
     )  # fmt: skip
     from nautilus.frontends.importing import from_torch
     from nautilus.gradients import grad
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 __all__ = [
     "AutoScheduler", "Kernel", "NautilusError", "Schedule", "abs", "acos", "argmax", "argmin", "asin", "atan",
     "atan2", "build", "ceil", "check", "clamp", "compute", "cos", "cosh", "create_schedule",
-    "default_schedule", "dynamic", "einsum", "erf", "exp", "exp2", "expm1", "floor", "from_torch", "gelu",
-    "grad", "isinf", "isnan", "log", "log1p", "log2", "max", "min", "parse", "placeholder", "prod",
-    "recurrence",
+    "default_schedule", "detach", "dynamic", "einsum", "erf", "erfc", "exp", "exp2", "expm1", "floor",
+    "from_torch", "gelu", "grad", "isinf", "isnan", "log", "log1p", "log2", "max", "min", "parse",
+    "placeholder", "prod", "recurrence",
     "reduce_axis", "relu", "round", "rsqrt", "sample_schedules", "scatter", "search", "sigmoid", "sign",
     "silu", "sin", "sinh", "softplus", "sqrt", "studio", "sum", "tan", "tanh", "target", "thread_axis",
     "trunc", "uniform", "update", "where",

@@ -37,12 +37,12 @@ _NEAREST = Composed(
 )
 _POOLED = Composed(
     """B, C, F, H, W = 16, 64, 128, 128, 128
-X: bfloat16[B, C, H + 2, W + 2]
-G: bfloat16[F, C, 3, 3]
+X: bfloat16[B, H + 2, W + 2, C]
+G: bfloat16[F, 3, 3, C]
 bias: float32[F]
-Z: float32[B, F, H, W]
-Z[n, f, y, x] += X[n, c, y + r, x + s] * G[f, c, r, s]
-Y[n, f] = sum(max(Z[n, f, y, x] + bias[f], 0) for y in range(H) for x in range(W)) / (H * W)""",
+Z: float32[B, H, W, F]
+Z[n, y, x, f] += X[n, y + r, x + s, c] * G[f, r, s, c]
+Y[n, f] = sum(max(Z[n, y, x, f] + bias[f], 0) for y in range(H) for x in range(W)) / (H * W)""",
     "TensorCoreRule",
     {"B": 2, "C": 8, "F": 19, "H": 7, "W": 11},
 )

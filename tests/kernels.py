@@ -21,7 +21,59 @@ B: float32[K, N]
 C[i, j] += A[i, k] * B[k, j]
 """
 
+# 64 × 32 outputs a block, for 16-bit operands.
+ON_WGMMA = """
+s.cache_read("A", "shared", ["C"])
+s.cache_read("B", "shared", ["C"])
+s.cache_write("C", "local")
+s["C"].tile("i", "j", 64, 32)
+s["C"].fuse("i_outer", "j_outer", name="block")
+s["C"].bind("block", "blockIdx.x")
+s["C"].cooperate("i_inner")
+s["C"].persist(2)
+s["C_local"].compute_at("C", "block")
+s["C_local"].split("k", factor=32)
+s["C_local"].reorder("k_outer", "k_inner", "i", "j")
+s["A_shared"].compute_at("C_local", "k_outer")
+s["B_shared"].compute_at("C_local", "k_outer")
+s["A_shared"].swizzle()
+s["B_shared"].swizzle()
+s["A_shared"].bulk_copy()
+s["B_shared"].bulk_copy()
+s["C_local"].tensorize("k_inner", "wgmma", [4, 1])
+s["C_local"].pipeline("k_outer", 3, producer=True)
+"""
+
 # 32 × 32 outputs a block, and 4 × 4 a thread in strips of two.
+NIBBLES = """
+M, N, K = 13, 72, 352
+X: bfloat16[M, K]
+W: uint8[N, K // 2]
+scale: bfloat16[N, K // 32]
+weight: bfloat16[N, K]
+weight[j, k] = ((W[j, k // 2] >> 4 * (k % 2) & 15) - 8) * scale[j, k // 32]
+C[i, j] += X[i, k] * weight[j, k]
+"""
+UNPACKED = """
+s.cache_read("X", "shared", ["C"])
+s.cache_read("W", "shared", ["weight"])
+s["weight"].set_scope("local")
+s.cache_write("C", "local")
+s["C"].tile("i", "j", 16, 64)
+s["C"].fuse("i_outer", "j_outer", name="block")
+s["C"].bind("block", "blockIdx.x")
+s["C"].cooperate("i_inner")
+s["C_local"].compute_at("C", "block")
+s["C_local"].split("k", factor=128)
+s["C_local"].reorder("k_outer", "k_inner", "i", "j")
+s["X_shared"].compute_at("C_local", "k_outer")
+s["W_shared"].compute_at("C_local", "k_outer")
+s["weight"].compute_at("C_local", "k_outer")
+s["X_shared"].swizzle()
+s["W_shared"].swizzle()
+s["C_local"].tensorize("k_inner", "mma", [1, 2, 2])
+s["C_local"].pipeline("k_outer", 2)
+"""
 TILED_PRODUCT = """
 s.cache_read("A", "shared", ["C"])
 s.cache_read("B", "shared", ["C"])

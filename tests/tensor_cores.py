@@ -36,7 +36,7 @@ CASES = {
 
 def with_knobs(sample, sizes, knobs, gpu=H100):
     program = frontends.parse((SAMPLES / f"{sample}.nt").read_text(encoding="utf-8"), **sizes)
-    space = Space(program.outputs, gpu, Options(tf32=sample == "gemm"))
+    space = Space(program.outputs, gpu, Options(tf32=sample == "gemm", disable=["halos"]))
     unsplit = {"parts": 1} if "parts" in space.knobs else {}
     return build(space.schedule(space.starts()[0] | unsplit | knobs), program.args, gpu, name="demo")
 

@@ -65,10 +65,11 @@ def _cause(launch: LaunchEstimate, target: Target) -> Bottleneck | None:
     if counts.threads < target.warp_size:
         lanes = f"{counts.threads} of a warp's {target.warp_size} lanes"
         return Bottleneck("Idle lanes", f"A block uses only {lanes}.")
-    if counts.spilled_bytes:
+    if counts.spilled_bytes and launch.bound not in TENSOR_PIPES:  # which spills make no busier
         spilled = in_bytes(counts.spilled_bytes)
         return Bottleneck(
-            "Register spills", f"A thread runs out of registers, and keeps {spilled} in memory."
+            "Register spills",
+            f"By the estimate, a thread runs out of registers, and keeps {spilled} in memory.",
         )
     for name, wasteful, paid in (
         ("Uncoalesced accesses", uncoalesced(launch), "sectors"),

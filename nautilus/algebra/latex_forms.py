@@ -59,7 +59,9 @@ def _forms() -> dict[str, _Form]:
         "shr": r"\gg",
     }
     functions = {"abs": sympy.Abs, "ceil": sympy.ceiling, "max": sympy.Max, "min": sympy.Min}
-    functions |= {name: getattr(sympy, name) for name in ("log", "sin", "cos", "tanh", "erf", "floor")}
+    functions |= {
+        name: getattr(sympy, name) for name in ("log", "sin", "cos", "tanh", "erf", "erfc", "floor")
+    }
     functions |= {name: getattr(sympy, name) for name in ("tan", "asin", "acos", "atan", "sinh", "cosh")}
     named = ("expm1", "log1p", "atan2", "round", "trunc", "uniform")
     functions |= {name: sympy.Function(name) for name in named}

@@ -24,7 +24,7 @@ from nautilus.ir.expr import Load
 from nautilus.ir.index import Var
 from nautilus.ir.layout import Layout, thread_digits
 from nautilus.ir.tensor import Tensor
-from nautilus.ir.tile import Assign, Body, Pipeline, Serial, Tile, TileKernel
+from nautilus.ir.tile import Assign, Body, Multiply, Pipeline, Serial, Tile, TileKernel
 
 Level = Literal["dram", "global", "shared"]
 _HALO = 8  # elements at most
@@ -106,7 +106,10 @@ def _own_axes(layout: Layout) -> Iterator[Var]:
 
 
 def _accesses(assign: Assign) -> list[tuple[Load, bool]]:
-    every = [*((load, False) for load in tile.reads(assign)), (assign.target, True)]
+    reads = list(tile.reads(assign))
+    if isinstance(assign, Multiply) and assign.smaller:  # a piece is read for each product that it is in
+        reads = [load for pair in (*assign.smaller, (assign.a, assign.b)) for load in pair]
+    every = [*((load, False) for load in reads), (assign.target, True)]
     return [pair for pair in every if isinstance(pair[0].source, Tensor) or tile.is_shared(pair[0])]
 
 
@@ -153,6 +156,9 @@ class _Sizes:
         self.sizes: dict[tuple[str, str, int], Size] = {}
         self.tilings: list[_Tiling] = []
         self.extents: dict[tuple[str, int], Any] = {}  # of tiles' axes
+        points = (assign.point for assign in self.assigns if assign.point)
+        axes = sorted((x for point in points for x in (*point.element, *point.term)), key=lambda x: x.extent)
+        self.longest = {axis.name: axis.extent for axis in axes}  # of the formulas' axes, by name
         self.twins = {  # an axis that covers a dimension of a tile is that dimension
             subscript.atom: dimension
             for assign in self.assigns
@@ -200,7 +206,11 @@ class _Sizes:
             if tiles * covered == size:
                 self.tilings.append(_Tiling(span.loops, tiles, whole / self.sympy.Integer(covered)))
             return
-        whole = self.symbol("N", self.name(access, span), tiles * covered)
+        name = self.name(access, span)
+        is_axis = self.longest.get(name, size) == size  # and not several, or one that is divided
+        places = " × ".join(str(number + 1) for number in sorted(span.dimensions))
+        meaning = None if is_axis else f"the extent of {source.name}'s dimension {places}"
+        whole = self.symbol("N", name, tiles * covered, meaning)
         for axis in span.axes:
             alone = tiles == 1 and len(span.axes) == 1
             self.extents[self.key(axis)] = whole if alone else self.symbol("B", *self.key(axis))
@@ -271,11 +281,11 @@ class _Sizes:
         )
         return next(users, assign).layout
 
-    def symbol(self, letter: str, axis: str, value: int) -> Any:
+    def symbol(self, letter: str, axis: str, value: int, meaning: str | None = None) -> Any:
         if (letter, axis, value) not in self.sizes:
             primes = "'" * sum(key[:2] == (letter, axis) for key in self.sizes)
             latex = f"{letter}{primes}_{{{name_latex(axis)}}}"
-            meaning = _MEANINGS[letter].format(axis)
+            meaning = meaning or _MEANINGS[letter].format(axis)
             self.sizes[letter, axis, value] = Size(f"{letter}{primes}_{axis}", latex, value, meaning)
         return self.sympy.Symbol(self.sizes[letter, axis, value].name, positive=True)
 

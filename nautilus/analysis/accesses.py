@@ -19,6 +19,7 @@ from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.node import Expr
 from nautilus.ir.origin import Origin
 from nautilus.ir.thread import Buffer, Copy, Instruction, Launch, Store
+from nautilus.target.matrix_units import WGMMA
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +96,7 @@ def _instruction_accesses(site: Site, launch: Launch) -> Iterator[Access]:
             rows = tile_at(row, isinstance(statement, StoreMatrices), elements, *giving)
             yield replace(rows, asynchronous=False, by_engine=False)
         case Wgmma(_, a, b, n, a_layout):
-            depth, leader = 32 // dtypes.size_of(b.dtype), expr.equal(thread_number % 128, 0)
+            depth, leader = WGMMA.form(b.dtype).depth, expr.equal(thread_number % 128, 0)
             yield tile_at(b, False, n * depth, leader)
             if a_layout:
                 yield tile_at(a, False, 64 * depth, leader)

@@ -28,16 +28,19 @@ class Constants:
     memory_overlap: float = 12
 
     # Of launches on tensor cores
-    mma_on_hopper: float = 0.668  # as a share of the rate of wgmma
+    mma_on_hopper: float = 0.693  # as a share of the rate of wgmma
     shared_issue: float = 1.11  # cycles that an instruction between products takes from the tensor core
     own_issue: float = 1.72  # and from its own warp
     l2_sharing: float = 3  # SMs that one read of L2 serves, when they fetch the same tiles at the same time
     box_row: float = 0.73  # cycles of TMA for each row, beyond its bytes
-    store_sector: float = 0.951  # cycles: all blocks end together, and their stores queue up
+    store_sector: float = 0.904  # cycles: all blocks end together, and their stores queue up
+    split_sector: float = 2.6  # more, where a sector is written in several parts
     handover_latency: float = 7.43  # of a barrier
     tile_latency: float = 1100
     ends_latency: float = 215  # to fetch a block's first tile, and to drain its last stores
     tensor_overlap: float = 8.27
+    late_tile: float = 3000  # cycles; this and the next are fitted to convolutions on an H200
+    torn_sector: float = 1.2  # in sectors of DRAM
 
 
 FITTED = Constants()

@@ -24,8 +24,7 @@ LIMITERS = {
     "issue": "the rate at which instructions are issued",
     "float32": "float32 arithmetic",
     "float64": "float64 arithmetic",
-    "tensor": "the tensor cores",
-    "tf32": "the tensor cores",
+    **dict.fromkeys(TENSOR_PIPES, "the tensor cores"),
     "integer": "integer arithmetic and comparisons",
     "special": "special functions and conversions",
     "shuffle": "shuffles between lanes",
@@ -38,6 +37,7 @@ LIMITERS = {
     "launch": "the cost of a launch",
 }
 _L2_WRITE = 2  # the cost of a sector written, in sectors read
+_PARTLY_WRITTEN = 4  # a sector that leaves L2 so is read and written, twice
 _ARITHMETIC_LATENCY = 4
 
 
@@ -197,7 +197,11 @@ class _Wave:
         spilled = launch.spilled_bytes * launch.threads * launch.blocks
         l2_rate = target.l2_gb_per_s * constants.l2_efficiency / target.clock_ghz
         dram_rate = target.dram_gb_per_s * constants.dram_efficiency / target.clock_ghz
-        dram = sum(flow.dram * (constants.dram_write if flow.writes else 1) for flow in launch.flows)
+        dram = sum(
+            flow.dram
+            * (constants.dram_write + _PARTLY_WRITTEN * flow.again if flow.writes else 1 + flow.again)
+            for flow in launch.flows
+        )
         written = sum(flow.l2 for flow in launch.flows if flow.writes) + spilled
         l2 = sum(flow.l2 for flow in launch.flows if not flow.writes) + written * _L2_WRITE
         return {

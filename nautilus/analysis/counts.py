@@ -63,6 +63,10 @@ class LaunchCounts:
     def l2_bytes(self) -> float:
         return sum(flow.l2 for flow in self.flows)
 
+    def l2_served(self, sharing: float) -> float:
+        """Of `l2_bytes`. Blocks on tensor cores keep in step, so that one read serves `sharing` SMs."""
+        return max(self.l2_bytes / sharing, self.dram_bytes) if self.multiplying else self.l2_bytes
+
     @property
     def dram_bytes(self) -> float:
         return sum(flow.dram for flow in self.flows)

@@ -70,7 +70,10 @@ def _needed_share(total: Formula, known: tuple[Expr, ...]) -> float:
     """Of a sum's terms where `known` holds: those that are left once a loop steps over zeros, or in its
     cheapest steps."""
     axes = total.axes + total.reduce_axes
-    if any(progression(total, axis) for axis in total.reduce_axes):
+    runs = [run for axis in total.reduce_axes if (run := progression(total, axis))]
+    if named := [run.axis.extent for run in runs if run.start.children]:
+        return 1 / math.prod(named)
+    if runs:
         terms = holding(axes, known)
         return min(holding(axes, (*known, *needed_conditions(total))) / terms, 1) if terms else 1
     if is_plain_sum(total) and (order := cheapest_order(total.term, total.reduce_axes)).axes:

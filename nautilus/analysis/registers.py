@@ -14,6 +14,7 @@ from nautilus.target.model import REGISTER_BYTES
 
 _ALWAYS = 12  # counters, predicates and the like
 _SLACK = 1.15  # given room, the compiler takes more than it must, to read ahead
+_STREAMING = 0.85  # with no loop over tiles it aims for many warps, and starts on an array before all is read
 
 
 def arrays_in_memory(accesses: Sequence[Access]) -> set[Buffer]:
@@ -46,7 +47,9 @@ def guess_registers(
     roles = (role for site in sites if isinstance(site.statement, Roles) for role in site.statement.roles)
     if traded := max((role.registers or 0 for role in roles), default=0):
         return allowed, max(needed - traded, 0) * REGISTER_BYTES
-    return min(round(needed * _SLACK + in_flight), allowed), max(needed - allowed, 0) * REGISTER_BYTES
+    is_tiled = any(loop.has_barrier for site in sites for loop in site.loops)
+    taken = needed * _SLACK + in_flight if is_tiled else needed * _STREAMING + in_flight / 4
+    return min(round(taken), allowed), max(needed - allowed, 0) * REGISTER_BYTES
 
 
 def _lives(sites: Sequence[Site]) -> dict[Buffer, range]:

@@ -25,6 +25,7 @@ from nautilus.ir.thread import Buffer, Launch
 from nautilus.target import Target
 
 _L1_BEYOND_SHARED = 28 * 1024  # L1 and shared memory are one store; this much can never be shared
+_TURNS_TO_DRIFT = 1024
 _USABLE_L2 = 0.5  # large GPUs have two halves, and each may keep its own copy of a line
 
 
@@ -38,6 +39,7 @@ class Flow:
     l1: float  # in whole sectors
     l2: float
     dram: float  # if L2 holds nothing at the start
+    again: float = 0  # the share of that which is moved twice, since warps that share a sector drift apart
 
 
 def usable_l2(target: Target) -> float:
@@ -78,8 +80,18 @@ def flows(launch: Launch, counts: Sequence[AccessCount], target: Target, blocks_
                 to_sm *= min(target.sm_count / blocks, 1)  # it stays in L1 from one block to the next
             once = min(everything.misses(buffer), _whole_sectors(buffer))
             dram = min(to_sm, once if l2.keeps(()) else max(once, l2.misses(buffer)))
-        found.append(Flow(buffer.name, writes, requested, in_sectors, to_sm, dram))
+        found.append(Flow(buffer.name, writes, requested, in_sectors, to_sm, dram, _moved_again(group)))
     return found
+
+
+def _moved_again(group: Sequence[AccessCount]) -> float:
+    """An unaligned request shares its last sector with the next warp's. In a long loop L2 loses it."""
+    shared = sum(
+        min(x.sectors - x.least_sectors, x.requests) * min(x.access.site.trips / _TURNS_TO_DRIFT, 1)
+        for x in group
+        if x.access.site.rolled and not any(loop.has_barrier for loop in x.access.site.loops)
+    )
+    return shared / (sum(count.least_sectors for count in group) or 1)
 
 
 def _whole_sectors(buffer: Buffer) -> int:
@@ -121,10 +133,16 @@ def _streams(accesses: Iterable[Access]) -> list[_Stream]:
 
 
 def _unclamped(atom: Atom) -> Index | None:
-    """`min(max(x, 0), n)` is x but at the edges."""
+    """`min(max(x, 0), n)` is x but at the edges. A choice between two indices counts as the first."""
     if not isinstance(atom, Computed):
         return None
     value: Expr = atom.value
+    if (
+        isinstance(value, Op)
+        and value.name == "where"
+        and all(isinstance(x, Index) for x in value.operands[1:])
+    ):
+        value = value.operands[1]
     while isinstance(value, Op) and value.name in ("min", "max"):
         value = max(value.operands, key=lambda operand: len(operand.vars))
     return value if isinstance(value, Index) else None

@@ -46,7 +46,7 @@ _NOTES = {  # what the formula counts; why the model may find less; why more
     "shared": (
         "The formula counts what the threads read and write.",
         "Masks save some of that.",
-        "Combining partial results across warps adds to it.",
+        "Windows that overlap, or partial results that warps combine, add to it.",
     ),
 }
 _NOTICEABLE = 1.02

@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from nautilus.analysis.accesses import Access, AccessCount
 from nautilus.analysis.sampling import Sampler
-from nautilus.analysis.sites import Site
-from nautilus.ir import dtypes, expr, thread
+from nautilus.analysis.sites import Loop, Site
+from nautilus.ir import expr, thread
 from nautilus.ir.instructions import LoadMatrices, Mma, TmaLoad
 from nautilus.ir.thread import Barrier, Buffer, Copy, Store, Wait
 
 _REGISTERS_IN_FLIGHT = 32  # the most that the compiler gives to reads whose values it has no place for yet
-_BRANCHING = ("div", "sqrt", "pow", "sin", "cos", "mod", "floordiv")
 _SHUFFLE_STEPS, _MULTIPLY_STEPS = 7, 8  # a shuffle and an mma.sync take as long as this many additions
 
 
@@ -48,12 +47,12 @@ def count_waits(
             stretches[key].append((access, count))
     trips = {"global": 0.0, "prefetched": 0.0, "shared": 0.0}
     in_flight = 0.0
-    branching = {site.rolled for site in sites if site.rolled and _branches(site)}
+    # No read is moved across a branch, so each turn of a loop that has one waits for its own.
+    branching = {loop for site in sites if site.loops and _branches(site) for loop in site.loops}
     for members in stretches.values():
         first, lead = members[0][0], _lead(members[0][0], sites, accesses)
-        times = max(_repeats(access.site) * _reach(access, sampler) for access, _ in members)
-        if first.buffer.scope == "global" and first.site.rolled in branching:
-            times = max(times, *(count.requests / warps for _, count in members))
+        fenced = branching if first.buffer.scope == "global" else ()
+        times = max(_repeats(access, fenced) * _reach(access, sampler) for access, _ in members)
         registers = sum(
             count.requests / warps * max(count.width / 4, 1)
             for access, count in members
@@ -72,21 +71,16 @@ def count_waits(
 
 
 def _branches(site: Site) -> bool:
-    """These operators have a slow path for rare operands, and no read is moved across the branch to it."""
-    counters = {loop.counter for loop in site.loops}
-    for node in expr.walk(*thread.expressions_of(site.statement)):
-        if isinstance(node, expr.Op) and node.name in _BRANCHING and node.dtype in dtypes.FLOATS:
-            by_constant = expr.constant_value(node.operands[-1]) is not None
-            if node.vars & counters and not by_constant:
-                return True
-    return False
+    counters = [loop.counter for loop in site.loops]
+    return any(expr.may_branch(part, counters) for part in thread.expressions_of(site.statement))
 
 
-def _repeats(site: Site) -> float:
-    """How often the stretch of code around the site runs."""
-    fenced = [depth for depth, loop in enumerate(site.loops, 1) if loop.has_barrier]
-    loops = site.loops[: max([len(site.rolled), *fenced])]
-    side_by_side = loops[-1].copies if loops and not loops[-1].has_barrier else 1
+def _repeats(access: Access, branching: Container[Loop]) -> float:
+    """How often the stretch of code around the access runs."""
+    site = access.site
+    fences = [x for x in site.loops if x.has_barrier or (x in branching and x.counter in access.offset.vars)]
+    loops = site.loops[: max([len(site.rolled), *(site.loops.index(loop) + 1 for loop in fences)])]
+    side_by_side = loops[-1].copies if loops and loops[-1] not in fences else 1
     return math.prod(loop.counter.extent for loop in loops) / side_by_side
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nautilus.analysis.constants import FITTED
 from nautilus.analysis.evaluations import evaluations, holding, within
 from nautilus.analysis.footprint import distinct_values
+from nautilus.analysis.linearity import summed_early
 from nautilus.analysis.masking import as_computed, is_pure, term_conditions
 from nautilus.analysis.reuse import overflow, usable_l2
 from nautilus.analysis.sampling import depends_on_data
@@ -18,11 +19,15 @@ from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load, Op, Put, Reduce
 from nautilus.ir.index import Index, Var, flatten
 from nautilus.ir.node import Expr
+from nautilus.ir.spans import span
 from nautilus.ir.tensor import Compute, Program, Scatter, Tensor
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.operands import Factors
+from nautilus.schedule.pieces import kept_products
+from nautilus.schedule.scales import spread
 from nautilus.schedule.twins import spellings
 from nautilus.target import Target
+from nautilus.target.matrix_units import MMA
 
 _MOST_WRITTEN_OUT = 500  # operations
 _COUNTED = {*expr.ARITHMETIC, *expr.BITWISE, *expr.FUNCTIONS} - {"neg"}
@@ -48,7 +53,7 @@ class Roofline:
 class Workload:
     """An operation is one operator or function on data; a multiply-add is two. Masked ones do not count."""
 
-    operations: Mapping[str, int]  # by type; "tensor" and "tf32" are products that tensor cores could sum
+    operations: Mapping[str, int]  # by type; or by pipe, the products that tensor cores could sum
     least_bytes: int  # the part of each input that is read, and of each result that is written, once
 
     @property
@@ -60,17 +65,23 @@ class Workload:
         """Operations a byte."""
         return self.flops / self.least_bytes if self.least_bytes else 0.0
 
-    def roofline(self, target: Target, tf32: bool = False, pipes: Collection[str] = ()) -> Roofline:
+    def roofline(
+        self, target: Target, tf32: bool = False, pipes: Collection[str] = (), pieces: bool = True
+    ) -> Roofline:
         """At the maker's peak rates. As in an estimate, data that fits L2 is found there.
 
         `pipes` are the tensor cores that a schedule uses, which may round further than `tf32` allows.
+        Without `pieces`, a float32 product that is not rounded stays on the ordinary arithmetic units.
         """
         plain, halves = target.peak_flops(), target.peak_flops("float16", tensor_cores=True)
         rounded = (tf32 or "tf32" in pipes) and target.peak_flops("float32", tensor_cores=True)
+        in_pieces = pieces and MMA.is_on(target) and halves / len(kept_products(3, 3))
         peaks = {
             "float64": target.peak_flops("float64"),
             "tensor": halves or plain,
-            "tf32": ("tensor" in pipes and halves) or rounded or plain,
+            "fp8": target.peak_flops("float8_e4m3fn", tensor_cores=True) or halves or plain,
+            "int8": target.peak_flops("int8", tensor_cores=True) or plain,
+            "tf32": max("tensor" in pipes and halves, rounded, in_pieces, plain),
         }
         seconds: dict[tuple[float, bool], float] = defaultdict(float)  # for each pipe
         for kind, operations in self.operations.items():
@@ -78,13 +89,19 @@ class Workload:
             seconds[peak, kind in dtypes.INTEGERS] += operations / peak
         compute = max(seconds.values(), default=0)
         cold = overflow(self.least_bytes, usable_l2(target))
-        from_l2 = target.l2_gb_per_s * max(FITTED.l2_efficiency, 1)
-        bandwidth = 1e9 * min(from_l2, target.dram_gb_per_s / cold if cold else math.inf)
+        bandwidth = 1e9 * min(l2_peak_gb_per_s(target), target.dram_gb_per_s / cold if cold else math.inf)
         peak = self.flops / compute if compute else plain
         return Roofline(compute * 1e6, self.least_bytes / bandwidth * 1e6, peak, bandwidth)
 
-    def floor_us(self, target: Target, tf32: bool = False, pipes: Collection[str] = ()) -> float:
-        return self.roofline(target, tf32, pipes).floor_us
+    def floor_us(
+        self, target: Target, tf32: bool = False, pipes: Collection[str] = (), pieces: bool = True
+    ) -> float:
+        return self.roofline(target, tf32, pipes, pieces).floor_us
+
+
+def l2_peak_gb_per_s(target: Target) -> float:
+    """The target's figure is an estimate, which the cost model's fit may exceed."""
+    return target.l2_gb_per_s * max(FITTED.l2_efficiency, 1)
 
 
 def workload(program: Program) -> Workload:
@@ -94,17 +111,20 @@ def workload(program: Program) -> Workload:
     reads: dict[object, list[_Read]] = defaultdict(list)
     counted: set[Hashable] = set()
     needed, written_out = term_conditions(program), _inliner(program)
+    early = summed_early(program, written_out)
     for tensor in reversed(program.stages):
         if not tensor.size:
             continue
-        share, (own_axes, body) = 1.0, as_computed(tensor)
+        least_share, (own_axes, body) = 1.0, as_computed(tensor)
         if tensor not in program.results and is_pure(tensor):
             unmasked = holding(tensor.axis, within(needed[tensor], frozenset(tensor.axis)))
-            share = min(_elements(reads[tensor]) / max(unmasked, 1), 1)
+            least_share = min(_elements(reads[tensor]) / max(unmasked, 1), 1)
         for node, times in evaluations(_without_twins(body, counted), own_axes, needed[tensor], written_out):
+            share = max([least_share, *(x.density for x in reads[tensor] if node.vars <= x.swept)])
+            share *= 1 if isinstance(node, Load) else early.get((tensor, node), 1)
             match node:
-                case Load(Tensor(shape=shape) as source, indices) if times and share:
-                    reads[source].append(_Read(flatten(indices, shape), times, share))
+                case Load(Tensor() as source) if times and share:
+                    reads[source].append(_Read.of(node, source, times, share))
                 case Op(name) if name in _COUNTED and depends_on_data(node):
                     operations[node.dtype] += times * share
                 case Reduce("sum", term, axes) if pipe := _tensor_pipe(term := written_out(term), axes):
@@ -122,6 +142,16 @@ class _Read(NamedTuple):
     offset: Index
     times: float  # if all of the stage that makes it were needed
     share: float  # of that stage
+    swept: frozenset[Var] = frozenset()  # the source's axes that it runs through, as a gather does its rows
+    density: float = 0  # the share of their values that it reaches, at least
+
+    @staticmethod
+    def of(read: Load, source: Tensor, times: float, share: float) -> _Read:
+        axes = source.axis if isinstance(source, Compute) else ()
+        pairs = ((at.atom, own) for at, own in zip(read.indices, axes, strict=False))
+        swept = {x: own for x, own in pairs if isinstance(x, Var) and x.extent == own.extent}
+        density = times * share / max(math.prod(x.extent for x in read.vars), 1)
+        return _Read(flatten(read.indices, source.shape), times, share, frozenset(swept.values()), density)
 
 
 def _elements(reads: Iterable[_Read]) -> float:
@@ -180,15 +210,30 @@ def _without_twins(body: Expr, counted: set[Hashable]) -> Expr:
 
 def _tensor_pipe(term: Expr, axes: Collection[Var]) -> str | None:
     """For a sum of products that uses each element which it reads in several terms."""
-    if term.dtype != "float32":
+    varying = [x for x in Factors.of(spread(term)).factors if not x.vars.isdisjoint(axes)]
+    narrow = [pipe for x in varying if (pipe := _byte_pipe(x))]
+    if term.dtype != "float32" and (term.dtype == "float64" or len(narrow) < 2):
         return None
-    varying = [x for x in Factors.of(term).factors if not x.vars.isdisjoint(axes)]
     running = {var: var.extent for var in term.vars}
     reads = [(x.indices, x.source.shape) for x in expr.loads(*varying) if isinstance(x.source, Tensor)]
     reached = (distinct_values(flatten(*read), running) for read in reads)
     if len(varying) < 2 or 2 * max(reached, default=0) > math.prod(running.values()):
         return None
+    if len(narrow) > 1:
+        return min(narrow)
     return "tensor" if any(dtypes.size_of(x.dtype) <= 2 for x in _values(*varying)) else "tf32"
+
+
+def _byte_pipe(factor: Expr) -> str | None:
+    """Of the 8-bit tensor cores, if they may be able to take it."""
+    match factor:
+        case _ if factor.dtype in dtypes.FLOAT8:
+            return "fp8"
+        case _ if factor.dtype not in dtypes.FLOATS:
+            return "int8" if max(map(abs, span(factor))) < 512 else None
+        case Op("cast", (inner,)) | Op("where", (_, inner, _)):
+            return _byte_pipe(inner)
+    return None
 
 
 def _values(*roots: Expr) -> Iterator[Expr]:

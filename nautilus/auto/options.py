@@ -16,12 +16,14 @@ from nautilus.schedule import Schedule
 FEATURES = {
     "tensor_cores": "any matrix instruction",
     "wgmma": "Hopper's warpgroup matrix instruction",
+    "pieces": "float32 on the tensor cores, cut into bfloat16 pieces",
     "tma": "Hopper's copy engine, and with it producer warps",
     "persistent": "blocks that work through several tiles",
     "block_order": "ordering blocks for the L2 cache",
     "pipelining": "loading tiles ahead of their use",
     "split": "sharing one reduction among several blocks",
     "padding": "copying unaligned operands into aligned ones first",
+    "halos": "loading a box of an image once, for all taps of a convolution",
     "fusion": "computing one stage inside another's launch",
     "reduction_fusion": "running dependent reductions in one loop",
 }

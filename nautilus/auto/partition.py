@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from nautilus.auto.group import Group
+from nautilus.auto.merging import is_streaming, merge_launches
 from nautilus.auto.options import Options
 from nautilus.auto.rules.choice import rule_for
+from nautilus.auto.rules.convolutions import convolution_rule
 from nautilus.auto.rules.rule import Choice, Knobs, Rule
 from nautilus.auto.rules.transposes import Crossing
 from nautilus.auto.tactics.epilogue import store_companions
+from nautilus.auto.tactics.multiply import instructions_for
 from nautilus.graph.fusion import members_with, recurrence_before
+from nautilus.graph.images import turn_images
 from nautilus.graph.linear_work import linearize
 from nautilus.graph.multi_output import detach_outputs, is_loose, neighbours
+from nautilus.graph.padding import pad_stored_operands, unpadded
 from nautilus.graph.patterns.chain_finder import find_endings
 from nautilus.graph.patterns.chains import Chain, Ending
+from nautilus.graph.patterns.convolutions import longest_tail
 from nautilus.graph.patterns.member import Member
 from nautilus.graph.patterns.relations import own_axes, readers_of
 from nautilus.graph.patterns.structure import Contraction
@@ -32,6 +38,8 @@ from nautilus.schedule.formula import Formula
 from nautilus.schedule.safety import Safety
 from nautilus.schedule.uses import in_place_order
 from nautilus.target import Target
+
+_MOST_MERGED, _MOST_UNREPEATED = 128, 4  # launches of a program, and equal ones among them
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +106,8 @@ class Partition:
     @cached_property
     def stored(self) -> set[str]:
         groups = (group for launch in self.launches for group in launch.groups)
-        return {member.name for group in groups for member in (group.root, *group.companions)}
+        members = (member for group in groups for member in (group.root, *group.companions))
+        return {unpadded(self.schedule[member.name]).name for member in members}
 
     @cached_property
     def homes(self) -> dict[Stage, list[Group]]:
@@ -131,8 +140,14 @@ def divide(fresh: Callable[[], Schedule], target: Target, options: Options) -> P
                 stage.compute_root()
         linearize(schedule, options.atomics, options.allows("split"))
         if options.allows("fusion"):
-            simplify(schedule, options.fused, options.allows_chains)
-        return list(_groups(schedule, target, options, None))[::-1]
+            has_cores = bool(instructions_for(target, options))
+            simplify(schedule, options.fused, options.allows_chains, options.allows("split"), has_cores)
+            if options.allows("padding"):
+                pad_stored_operands(schedule)
+            if options.allows("padding") and options.allows("halos") and instructions_for(target, options):
+                turn_images(schedule)
+        groups = list(_groups(schedule, target, options, None))[::-1]
+        return _merged(groups, schedule) if options.allows("fusion") else groups
 
     groups = groups_after(schedule := fresh())
     if len(schedule.outputs) > 1 and options.allows("fusion"):
@@ -152,6 +167,19 @@ def divide(fresh: Callable[[], Schedule], target: Target, options: Options) -> P
         full_key = key, type(rule), *rule.knobs.items()
         launches.append(DistinctLaunch(rule, full_key, [group for group, _ in own], schedule))
     return Partition(schedule, launches, target, options)
+
+
+def _merged(groups: list[tuple[Group, Chain | None]], schedule: Schedule) -> list[tuple[Group, Chain | None]]:
+    """A launch with several results cannot be repeated, so the layers of a long program stay as they are."""
+    streaming = [group for group, chain in groups if not chain and is_streaming(group, schedule)]
+    if len(streaming) < 2 or len(groups) > _MOST_MERGED:
+        return groups
+    if len(streaming) > _MOST_UNREPEATED:
+        keys = [_key(group, schedule, ()) for group in streaming]
+        streaming = [x for x, key in zip(streaming, keys, strict=True) if keys.count(key) <= _MOST_UNREPEATED]
+    homes = merge_launches(streaming, [group for group, _ in groups], schedule)
+    merged = ((homes.get(group.root.name, group), group, chain) for group, chain in groups)
+    return [(home, chain) for home, group, chain in merged if home.root.name == group.root.name]
 
 
 def _key(group: Group, schedule: Schedule, on_chip: Collection[Stage]) -> Hashable:
@@ -203,7 +231,20 @@ def _groups(
         own = endings.get(root, ()) if root.formula.is_pure else ()
         return next((ending for ending in own if taken.isdisjoint(ending.names)), None)
 
-    # Chains with scores choose first, since a reduction that went elsewhere would have their scores stored.
+    def group_of(stage: Stage, inside: Iterable[Member], companions: Iterable[Member] = ()) -> Group:
+        root, dtype = Member(stage.name, stage.written_out, own_axes(stage.written_out)), stage.tensor.dtype
+        return Group(root, tuple(inside), dtype, names, target, options, safety, tuple(companions))
+
+    tails: dict[Stage, Group] = {}  # of convolutions, by root
+    for stage in stages if only is None and options.allows_chains else ():
+        tail = longest_tail(stage, formulas, options.allows("split"))
+        if tail and taken.isdisjoint(member.name for member in tail.members):
+            group = group_of(last := schedule[tail.members[-1].name], tail.inside)
+            if convolution_rule(group, _finisher(target, options)):
+                tails[last] = group
+                taken.update(member.name for member in tail.members)
+
+    # Chains with scores choose next, since a reduction that went elsewhere would have their scores stored.
     # Of those, the ones that walk come first: what a chain by tiles takes as its scores may be their host.
     claimed: dict[Stage, Ending] = {}
     for by_tiles, stage in itertools.product((False, True), reversed(stages)):
@@ -215,6 +256,8 @@ def _groups(
     for stage in dict.fromkeys([*loose, *reversed(stages)]):
         formula = stage.written_out
         needed = stage.is_output or readers_of(stage, formulas)
+        if stage in tails and needed:
+            yield tails[stage], None
         if (stage.name in taken and stage not in claimed) or not stage.tensor.size or not needed:
             continue
         ending = claimed.get(stage) or free_ending(stage)
@@ -230,10 +273,7 @@ def _groups(
             others = [other for other in near.get(stage, ()) if other.name not in taken]
             inside, companions = members_with(stage, others, formulas, target, taken)
         taken.update(member.name for member in (*inside, *companions))
-        root = Member(stage.name, formula, own_axes(formula))
-        dtype = stage.tensor.dtype
-        group = Group(root, tuple(inside), dtype, names, target, options, safety, tuple(companions))
-        yield group, ending.chain if ending else None
+        yield group_of(stage, inside, companions), ending.chain if ending else None
 
 
 def _loose_outputs(formulas: Mapping[Stage, Formula], chained: Collection[Stage]) -> list[Stage]:

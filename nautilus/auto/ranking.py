@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from nautilus.analysis.arithmetic import TENSOR_PIPES
 from nautilus.analysis.constants import FITTED
 from nautilus.auto.group import Group
 from nautilus.auto.options import Options
@@ -32,6 +33,7 @@ _LEAST_GAIN, _LEAST_GAIN_US = 0.03, 4.0  # less is within the cost model's error
 _CLOSE = 1.15  # times the best: worth the tuner's measuring
 _LEAST_WORK = 2**16  # terms; fewer take less than _LEAST_GAIN_US in any partition
 _ROOM = 2**28  # bytes; no larger tensor is stored for speed alone, unless the arguments are as large
+_IN_L1, _SLOTS_AN_OPERATION = 2**16, 8
 _ROUNDS, _MOVES_A_LAUNCH, _MOST_HOMES = 3, 4, 12
 
 
@@ -76,7 +78,8 @@ def rank(first: Partition, prices: Prices) -> Ranking:
         if not moved:
             break
         trial = divide(lambda: Schedule(first.schedule.outputs), first.target, with_moved(best, moved))
-        if prices.total_us(trial) >= prices.total_us(best):
+        trial_us, best_us = prices.compare(trial, best)
+        if trial_us >= best_us:
             break
         for stage, homes in best.homes.items():
             if stage.name not in moved and any(group.root.name in touched for group in homes):
@@ -136,9 +139,10 @@ class _Scales:
             fresh = partial(roots[0].schedule.excerpt, form.stages, roots)
             now = divide(fresh, whole.target, replace(whole.options, store=store, fuse=fuse))
             then = divide(fresh, whole.target, with_moved(now, [name]))
-            times = {name in each.stored: self._prices.total_us(each) for each in (now, then)}
-            is_legal = len(times) == 2 and max(times.values()) < math.inf
-            self._known[key] = Weighing(times[True], times[False]) if is_legal else None
+            stored, fused = (now, then) if name in now.stored else (then, now)
+            is_moved = name in stored.stored and name not in fused.stored
+            times = self._prices.compare(stored, fused) if is_moved else [math.inf]
+            self._known[key] = Weighing(*times) if max(times) < math.inf else None
         return self._known[key]
 
 
@@ -191,7 +195,8 @@ def _moves(partition: Partition, prices: Prices) -> Iterator[_Move]:
         elif _costs_work(stage, homes, partition):
             now_us = time_us(homes)
             least_us = sum(_floor_us(group, partition, prices) for group in homes)
-            hope_us = now_us - least_us - _cut_us(stage, homes, partition, room)
+            spent_us = min(now_us - least_us, _inlined_us(stage, homes, partition))
+            hope_us = spent_us - _cut_us(stage, homes, partition, room)
             if hope_us > max(_LEAST_GAIN_US, _LEAST_GAIN * now_us):
                 # Stored, it may become the epilogue of what it reads.
                 sources = schedule.uses.sources(stage.written_out)
@@ -209,11 +214,26 @@ def _costs_work(stage: Stage, homes: list[Group], partition: Partition) -> bool:
     if stage.formula.carried:
         return False
     if stage.inlined:
-        hosts = (x for group in homes for x in group.members if stage in partition.inlined_into(x.name))
-        return sum(_terms(host.formula) for host in hosts) > stage.tensor.size
+        return _evaluations(stage, homes, partition) > stage.tensor.size
     root = homes[0].root.formula
     is_epilogue = not root.combiner and size(root.axes) == stage.tensor.size
     return not (is_epilogue and len(homes[0].inside) == 1 and Contraction.of(stage.written_out))
+
+
+def _evaluations(inlined: Stage, homes: list[Group], partition: Partition) -> int:
+    hosts = (x for group in homes for x in group.members if inlined in partition.inlined_into(x.name))
+    return sum(_terms(host.formula) for host in hosts)
+
+
+def _inlined_us(stage: Stage, homes: list[Group], partition: Partition) -> float:
+    """The most that its arithmetic takes. There is no such bound unless what it reads stays in L1."""
+    target, formula = partition.target, stage.written_out
+    if not stage.inlined or formula.combiner or sum(x.nbytes for x in _read_by([stage])) > _IN_L1:
+        return math.inf
+    if any(Contraction.of(x.written_out) for x in partition.schedule.uses.sources(formula)):
+        return math.inf  # stored as a product's epilogue, it also parts that product from the next
+    slots = _evaluations(stage, homes, partition) * formula.operations * _SLOTS_AN_OPERATION
+    return slots / (target.sm_count * target.float32_lanes * target.clock_ghz * 1e3)
 
 
 def _floor_us(group: Group, partition: Partition, prices: Prices) -> float:
@@ -221,9 +241,7 @@ def _floor_us(group: Group, partition: Partition, prices: Prices) -> float:
     target, launch = partition.target, partition.launch_of[group.root.name]
     estimate = prices.rough(launch).estimate
     bounds = [
-        x.bounds_us.get(pipe, 0)
-        for x in (estimate.launches if estimate else ())
-        for pipe in ("tensor", "tf32")
+        x.bounds_us.get(pipe, 0) for x in (estimate.launches if estimate else ()) for pipe in TENSOR_PIPES
     ]
     terms = sum(_terms(member.formula) for member in group.reductions)
     computing = sum(bounds) or terms / (target.sm_count * target.float32_lanes * target.clock_ghz * 1e3)

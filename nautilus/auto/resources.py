@@ -11,7 +11,7 @@ from nautilus.ir import dtypes
 from nautilus.target import Target
 
 MOST_REGISTERS = 240  # that a warp on the tensor cores can have beside a producer
-_PRODUCER_THREADS, _PRODUCER_REGISTERS = 128, 40
+_PRODUCER_THREADS, _PRODUCER_REGISTERS = 128, 24
 
 
 @dataclass(frozen=True)

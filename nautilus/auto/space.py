@@ -14,7 +14,8 @@ from nautilus.auto.options import Options
 from nautilus.auto.partition import DistinctLaunch, Partition, divide
 from nautilus.auto.pricing import STARTS, Prices
 from nautilus.auto.ranking import Ranking, rank, with_moved
-from nautilus.auto.rules.rule import Choice, Knobs
+from nautilus.auto.rules.either import PIECES
+from nautilus.auto.rules.rule import Choice, Knobs, Rule
 from nautilus.errors import ArgumentError, LimitError, ScheduleError
 from nautilus.ir.names import Namer
 from nautilus.ir.tensor import Input, Tensor, in_order
@@ -45,6 +46,11 @@ class Space:
         self.ranking = self._within_workspace(rank(first, self.prices), first)
         self.rules = [launch.rule for launch in self.ranking.best.launches]
 
+    @property
+    def default_rules(self) -> list[Rule]:
+        """Where a launch has the choice of two, the one that its default takes."""
+        return [x.rule.chosen(self.prices.best(x).knobs) for x in self.ranking.best.launches]
+
     def begin(self) -> Schedule:
         """With only the steps that all points of the best partition share, such as inlining."""
         return self.ranking.best.begin()
@@ -56,10 +62,14 @@ class Space:
         return choosing | dict(named)
 
     def schedule(self, point: Knobs) -> Schedule:
-        """The knobs of launches that the point's partition lacks may be left out."""
+        """Knobs that the point has no use for, as of launches that its partition lacks, may be left out."""
         point = {PARTITION: _BEST, **point}
         tuned = self._tuned(point) if point[PARTITION] in self._partitions else []
-        needed = ((self._prefixes[x] + name, choices) for x in tuned for name, choices in x.knobs)
+        unturned = {self._prefixes[x] + PIECES: False for x in tuned}  # stored runs may lack this knob
+        point = unturned | point
+        idle = self.idle_knobs(point) if tuned else set()
+        named = ((self._prefixes[x] + name, choices) for x in tuned for name, choices in x.knobs)
+        needed = (pair for pair in named if pair[0] not in idle)
         for name, choices in (PARTITION, tuple(self._partitions)), *needed:
             if point.get(name) not in choices:
                 listed = ", ".join(map(str, choices))
@@ -68,6 +78,26 @@ class Space:
             cause = "These knob values do not fit together, or do not fit the GPU."
             raise ScheduleError(cause, "Tiles must hold whole warps, within the registers and shared memory.")
         return self._partition(point).schedule_with(lambda launch: self._own(launch, point))
+
+    def idle_knobs(self, point: Knobs) -> set[str]:
+        """Those that only the rule which the point does not choose has a use for."""
+        used = {launch: launch.rule.chosen(self._own(launch, point)).knobs for launch in self._tuned(point)}
+        idle = (
+            (x, name)
+            for x in used
+            for name, _ in x.knobs
+            if name != PIECES and len(used[x].get(name, ())) < 2
+        )
+        return {self._prefixes[launch] + name for launch, name in idle}
+
+    def turned(self, point: Knobs, name: str, value: Choice) -> Point:
+        """With one knob changed. Where that chooses another rule, its knobs start from their best guess."""
+        moved = {**point, name: value}
+        for launch in self._tuned(point):
+            before, after = (launch.rule.chosen(self._own(launch, x)) for x in (point, moved))
+            if after is not before:
+                moved |= self._named(launch, {**self._own(launch, moved), **after.best_guesses(1)[0]})
+        return moved
 
     def default_schedule(self) -> Schedule:
         """That of `default()`, without the work of listing the other partitions."""
@@ -139,7 +169,9 @@ class Space:
             return ranking
         fused = replace(self.options, fuse={x.name for x in first.schedule.stages} - {*self.options.store})
         wider = ranking.best.options, self.options, fused
-        fallbacks = dict.fromkeys(x for own in wider for x in (own, own.without("split", "padding")))
+        fallbacks = dict.fromkeys(
+            x for own in wider for x in (own, own.without("split", "padding", "pieces"))
+        )
         refusals: dict[LimitError, Schedule] = {}
         for options in fallbacks:
             partition = ranking.best if options == ranking.best.options else self._divide(options)

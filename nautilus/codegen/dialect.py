@@ -43,7 +43,7 @@ _COMMON = (
     | _calls(("float32",), **{name: f"{function}f" for name, function in _C_MATH.items()})
     | _calls(_FLOATS, max="max_nan", min="min_nan", floordiv="floor_fdiv", mod="floor_fmod")
     | _calls(_FLOATS, sigmoid="sigmoid")
-    | _calls(("float32",), fast_exp2="fast_exp2", fast_reciprocal="fast_reciprocal")
+    | _calls(("float32",), fast_exp2="fast_exp2", fast_reciprocal="fast_reciprocal", fast_rsqrt="fast_rsqrt")
     | _calls(("float32",), fast_tanh2="fast_tanh2", round_tf32="round_tf32")
     | _calls(_INTEGERS, add="wrap_add", sub="wrap_sub", mul="wrap_mul", neg="wrap_neg", abs="wrap_abs")
     | _calls(_INTEGERS, pow="wrap_pow", floordiv="floor_div", mod="floor_mod", max="max", min="min")
@@ -118,10 +118,11 @@ def dialect_of(target: Target, strict: bool = False) -> Dialect:
             preamble=_HIP_PREAMBLE,
         )
     ampere = target.arch >= 80
+    newer = {"sm_80.cuh": ampere, "sm_89.cuh": target.arch >= 89, "sm_90.cuh": target.arch == 90}
     virtual = target.architecture.replace("sm_", "compute_")
     return Dialect(
         _COMMON | _CUDA | (_AMPERE if ampere else {}) | (_CUDA_STRICT if strict else {}),
-        ("common.cuh", "sm_75.cuh", *["sm_80.cuh"] * ampere, *["sm_90.cuh"] * (target.arch == 90)),
+        ("common.cuh", "sm_75.cuh", *(file for file, applies in newer.items() if applies)),
         bounds_blocks=True,
         compile_command=f"nvcc -O3 -std=c++17 -arch={virtual} -code={target.architecture},{virtual}",
         language="cu",

@@ -11,11 +11,13 @@ from nautilus.codegen.names import Names
 from nautilus.codegen.syntax import Code, call, conditional, infix, number, prefix
 from nautilus.codegen.uniformity import ELECTED
 from nautilus.ir import dtypes
+from nautilus.ir.bit_fields import BitField
 from nautilus.ir.expr import (
     APPROXIMATE,
     COMPARISONS,
     LOGICAL,
     SYMBOLS,
+    TRUE,
     Const,
     Load,
     Named,
@@ -23,6 +25,7 @@ from nautilus.ir.expr import (
     cast,
     constant_value,
 )
+from nautilus.ir.field_pairs import FieldPair
 from nautilus.ir.index import Index
 from nautilus.ir.node import Expr
 from nautilus.ir.spans import fits, span, spans, unwrapped
@@ -51,8 +54,14 @@ class ExpressionPrinter:
                 return call("elect_one") if x is ELECTED else Code(self.names[x])
             case Load(Buffer() as buffer, (offset,)):
                 return self.addresses.element(buffer, offset)
+            case Op("cast") if field := BitField.converted_by(x):
+                return convert(self._bit_field(field), "float32", x.dtype)
             case Op("cast", (operand,)) if x.dtype == "bfloat16" and _is_exact_as_float(operand):
                 return convert(convert(self.code(operand), operand.dtype, "float32"), "float32", x.dtype)
+            case Op("cast", (Op("cast", (wide,)) as half,)) if (
+                half.dtype == "bfloat16" and x.dtype == wide.dtype == "float32"
+            ):
+                return call("round_bfloat16", self.code(wide, may_be_added=False))
             case Op("cast", (operand,)):
                 return convert(self.code(operand, may_be_added=False), operand.dtype, x.dtype)
             case Op("where", (condition, Op("cast", (wide,)), Const(value))) if _is_rounded(wide, x):
@@ -72,6 +81,23 @@ class ExpressionPrinter:
         calls, dtype = self.dialect.calls, x.operands[0].dtype
         unfused = calls.get(("unfused_mul", dtype)) if x.name == "mul" and may_be_added else None
         return unfused or calls.get((x.name, dtype))
+
+    def _bit_field(self, field: BitField) -> Code:
+        operands = field.operands[: 2 if constant_value(field.zero) == 0 else 3]
+        form = f"{field.width}, {field.flip}" if field.flip else field.width
+        return call(f"bit_field<{form}>", *map(self.code, operands))
+
+    def word(self, array: Buffer, number: Index) -> Code:
+        return Code(f"as_words({self.names[array]})[{self.indices.subscript(number)}]")
+
+    def pair(self, pairs: FieldPair, dtype: str) -> Code:
+        field = pairs.field
+        word = self.word(*pairs.word) if isinstance(pairs.word, tuple) else self.code(pairs.word)
+        form = ", ".join(map(str, [TYPES[dtype], field.width, *[field.flip] * bool(field.flip)]))
+        zero = [field.zero] * (constant_value(field.zero) != 0)
+        code = call(f"field_pair<{form}>", word, *map(self.code, (*pairs.shifts, *zero)))
+        code = call("scale_pair", code, self.code(pairs.scale)) if pairs.scale else code
+        return code if pairs.when is TRUE else conditional(self.code(pairs.when), code, number("0"))
 
     def _operation(self, x: Op, may_be_added: bool) -> Code:
         own_type = x.operands[0].dtype

@@ -48,7 +48,7 @@ _OPERATORS = {
         for name, before, after in (  # roundoffs of the argument and of the result
             ("exp", 4, 16), ("exp2", 4, 16), ("sigmoid", 4, 16), ("tanh", 0, 256), ("erf", 0, 16),
             ("sqrt", 0, 16), ("rsqrt", 0, 16), ("log", 0, 16), ("log2", 0, 16),
-            *((name, 0, 16) for name in ("expm1", "log1p", "asin", "acos", "atan", "sinh")),
+            *((name, 0, 16) for name in ("expm1", "log1p", "asin", "acos", "atan", "sinh", "erfc")),
         )
     },
     "round": "at_ends({}, [](double x) { return rint(x); })",

@@ -13,6 +13,7 @@ from nautilus.ir.thread import Module, statements
 _FLOAT32_ROUNDOFF = 2.0**-24
 _ROUNDOFFS = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
 _TF32_ERROR = 2.0**-11  # of an operand, which is rounded to nearest
+_FLOAT8_ERROR = 2.0**-7  # of a run of 128 terms that are added with 14 bits
 _MANY = 3  # factors; so many show already that one operand is computed
 
 
@@ -32,6 +33,8 @@ class Tolerance:
         roundoffs = 0.0
         if self._operand_types:  # they do not round as they add, but cut bits off, so the errors add up
             roundoffs += total.count / 3 + 16
+        if self._operand_types & dtypes.FLOAT8.keys() and any(x.dtype in dtypes.FLOAT8 for x in factors):
+            roundoffs += _FLOAT8_ERROR / _FLOAT32_ROUNDOFF
         if len(factors) > 2 or not all(isinstance(x, Load) and dtypes.size_of(x.dtype) <= 2 for x in factors):
             # The expression may round the factor too, but at another scale than the kernel does.
             roundings = 1 + any(x.dtype in _ROUNDOFFS and not isinstance(x, Load) for x in factors)

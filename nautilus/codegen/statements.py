@@ -13,6 +13,7 @@ from nautilus.codegen.syntax import INDENT, WIDTH, Code, call, conditional, infi
 from nautilus.codegen.uniformity import WARP, thread_numbers, with_elections
 from nautilus.ir import dtypes, thread
 from nautilus.ir.expr import TRUE, Load, Op, const, loads, op
+from nautilus.ir.field_pairs import FieldPair
 from nautilus.ir.index import INT32_MAX, Index, Var, index
 from nautilus.ir.origin import Origin
 from nautilus.ir.sizes import Size
@@ -230,6 +231,14 @@ class LaunchPrinter:
         self._write(f"{call(function, target, source, *conditions)};")
 
     def _for(self, loop: thread.For) -> None:
+        pairs = (
+            FieldPair.of(loop.body[0], loop.var)
+            if loop.unroll and len(loop.body) == 1 and not (loop.start or loop.stop)
+            else None
+        )
+        if pairs and "field_pair" in self._dialect.helpers and self._vectorised.issuperset(pairs.arrays):
+            self._by_pairs(loop, pairs)
+            return
         var = loop.var
         start = index(var.lo) if loop.start is None else loop.start
         stop = index(var.lo + var.extent) if loop.stop is None else loop.stop
@@ -249,6 +258,23 @@ class LaunchPrinter:
             self._write(f"for ({counter} = {start_code}; {infix(Code(name), '<', stop_code)}; {advance}) {{")
             self._nested(loop.body)
         self._write("}")
+
+    def _by_pairs(self, loop: thread.For, pairs: FieldPair) -> None:
+        store, var = pairs.store, pairs.pair
+        with self._names.scope():
+            if var.extent > 1:
+                self._write(_UNROLL[True])
+                counter, name = self._indices.declare(var, var.name, constant=True), self._names[var]
+                self._write(f"for ({counter} = 0; {name} < {var.extent}; ++{name}) {{")
+            target, value = (
+                self._expressions.word(store.buffer, pairs.target),
+                self._expressions.pair(pairs, store.buffer.dtype),
+            )
+            self._origin = store.origin
+            self._write(f"{target} = {value};", deeper=var.extent > 1)
+        self._origin = loop.origin
+        if var.extent > 1:
+            self._write("}")
 
     def _if(self, branch: thread.If, opening: str) -> None:
         self._write(f"{opening} ({self._expressions.code(branch.condition)}) {{")

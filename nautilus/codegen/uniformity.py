@@ -10,7 +10,7 @@ from dataclasses import replace
 from nautilus.ir import expr, thread
 from nautilus.ir.index import Var, index
 from nautilus.ir.instructions import MbarrierWait, TmaLoad, TmaStore, TmaWait, Wgmma
-from nautilus.ir.thread import Block, Comment, If, Launch, Let, Roles, Statement
+from nautilus.ir.thread import Block, Comment, Declare, If, Launch, Let, Roles, Statement, Store
 
 WARP = 32
 ELECTED = expr.named("elected", "bool")  # true in one lane of a warp, always the same
@@ -60,4 +60,6 @@ def _by_one_lane(block: Block) -> Block:
 
 
 def _is_for_all_lanes(step: Statement) -> bool:
+    if isinstance(step, Declare | Store):
+        return step.buffer.scope == "local"
     return isinstance(step, MbarrierWait | Let | Comment) or bool(thread.blocks_of(step))

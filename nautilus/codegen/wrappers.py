@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 from nautilus.codegen.dialect import TYPES
 from nautilus.codegen.syntax import INDENT, WIDTH, wrap
-from nautilus.ir import dtypes
 from nautilus.ir import instructions as ops
 from nautilus.ir.thread import Module, Statement, statements
-from nautilus.target.matrix_units import DEPTH_BYTES
+from nautilus.target.matrix_units import MMA, WGMMA
 
-_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
+_PTX_TYPES = {
+    "float16": "f16", "bfloat16": "bf16", "float32": "tf32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
+    "int8": "s8", "uint8": "u8",
+}  # fmt: skip
+_SUMS = {"float32": ("f32", "+f", "FOUR_SUMS"), "int32": ("s32", "+r", "FOUR_INTEGER_SUMS")}
 _PTX_WIDTH = WIDTH - 2 * len(INDENT) - len('" "')
 
 
@@ -31,7 +34,7 @@ def wrapper_for(statement: Statement) -> Wrapper | None:
         case ops.LoadMatrices() | ops.StoreMatrices():
             return _matrices(statement)
         case ops.Mma():
-            return _warp_multiply(statement.a.dtype)
+            return _warp_multiply(statement)
         case ops.Wgmma():
             return _group_multiply(statement)
         case ops.TmaLoad():
@@ -59,8 +62,8 @@ class _Assembly:
     def array(self, constraint: str, array: str, count: int) -> str:
         return self.vector(constraint, [f"{array}[{place}]" for place in range(count)])
 
-    def many_sums(self, count: int) -> str:
-        self._written += [f"FOUR_SUMS({first})" for first in range(0, count, 4)]
+    def many_sums(self, macro: str, count: int) -> str:
+        self._written += [f"{macro}({first})" for first in range(0, count, 4)]
         return "{" + ", ".join(f"%{next(self._numbers)}" for _ in range(count)) + "}"
 
     def wrapper(self, remark: str, name: str, parameters: str, ptx: str, touches_memory: bool) -> Wrapper:
@@ -89,37 +92,45 @@ def _matrices(move: ops.LoadMatrices | ops.StoreMatrices) -> Wrapper:
     )
 
 
-def _warp_multiply(dtype: str) -> Wrapper:
-    asm, kind, depth = _Assembly(), _PTX_TYPES[dtype], DEPTH_BYTES // dtypes.size_of(dtype)
-    sums = asm.array("+f", "sums", 4)
+def _types(product: ops.Mma | ops.Wgmma) -> tuple[str, str]:
+    """The operands' types, as a wrapper's name and as PTX have them."""
+    kinds = [_PTX_TYPES[operand.dtype] for operand in (product.a, product.b)]
+    return "_".join(dict.fromkeys(kinds)), ".".join(kinds)
+
+
+def _warp_multiply(product: ops.Mma) -> Wrapper:
+    asm, form = _Assembly(), MMA.form(product.a.dtype, product.b.dtype)
+    (name, kinds), (total, constraint, _), depth = _types(product), _SUMS[form.accumulator], form.depth
+    sums = asm.array(constraint, "sums", 4)
     a, b = asm.array("r", "as_words(a)", 4), asm.array("r", "as_words(b)", 2)
     return asm.wrapper(
         f"The warp adds a (16 x {depth}) times b ({depth} x 8) to its sums, on a tensor core.",
-        f"mma_m16n8k{depth}_{kind}",
-        f"float* sums, {TYPES[dtype]}* a, {TYPES[dtype]}* b",
-        f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {sums}, {a}, {b}, {sums};",
+        f"mma_m16n8k{depth}_{name}",
+        f"{TYPES[form.accumulator]}* sums, {TYPES[product.a.dtype]}* a, {TYPES[product.b.dtype]}* b",
+        f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kinds}.{total} {sums}, {a}, {b}, {sums};",
         touches_memory=False,
     )
 
 
 def _group_multiply(product: ops.Wgmma) -> Wrapper:
-    dtype, a_layout = product.b.dtype, product.a_layout
-    asm, kind, depth = _Assembly(), _PTX_TYPES[dtype], DEPTH_BYTES // dtypes.size_of(dtype)
-    sums = asm.many_sums(product.n // 2)
+    asm, form, a_layout = _Assembly(), WGMMA.form(product.a.dtype, product.b.dtype), product.a_layout
+    (name, kinds), (total, _, macro), depth = _types(product), _SUMS[form.accumulator], form.depth
+    sums = asm.many_sums(macro, product.n // 2)
     a = asm.operand("l", "a") if a_layout else asm.array("r", "as_words(a)", 4)
     b, keep = asm.operand("l", "b"), asm.operand("r", "int(keep)")
     layouts = [layout for layout in (a_layout, product.b_layout) if layout]
-    flags = "".join(f", {int(layout.transposed)}" for layout in layouts if dtype != "float32")
-    forms = "r" * (not a_layout) + "".join("t" if layout.transposed else "n" for layout in layouts)
-    shape = f"m64n{product.n}k{depth}"
+    flags = ", 1, 1" * (form.accumulator == "float32")  # neither operand is negated
+    flags += "".join(f", {int(layout.transposed)}" for layout in layouts if form.reads_across)
+    ways = "r" * (not a_layout) + "".join("t" if layout.transposed else "n" for layout in layouts)
+    shape, a_type = f"m64n{product.n}k{depth}", "uint64" if a_layout else f"{TYPES[product.a.dtype]}*"
     return asm.wrapper(
         f"The warpgroup starts adding a (64 x {depth}) times b ({depth} x {product.n}) to its sums, "
         "or to zero unless `keep`.\n"
         "// The last letters say how a and b lie: n with rows along k, t transposed, r in registers.",
-        f"wgmma_{shape}_{kind}_{forms}",
-        f"float* sums, {'uint64' if a_layout else TYPES[dtype] + '*'} a, uint64 b, bool keep = true",
+        f"wgmma_{shape}_{name}_{ways}",
+        f"{TYPES[form.accumulator]}* sums, {a_type} a, uint64 b, bool keep = true",
         f"{{ .reg .pred keep; setp.ne.b32 keep, {keep}, 0; "
-        f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {sums}, {a}, {b}, keep, 1, 1{flags}; }}",
+        f"wgmma.mma_async.sync.aligned.{shape}.{total}.{kinds} {sums}, {a}, {b}, keep{flags}; }}",
         touches_memory=False,
     )
 

@@ -18,7 +18,8 @@ WARP = 32
 DEPTH_BYTES = 32  # of one multiplication, along k
 _ROW_BYTES = 16
 _TF32_BITS = np.uint32(0xFFFFE000)
-_FLOAT32_BITS = np.uint64(0xFFFFFFFFE0000000)  # of a float64
+_FLOAT8_EXPONENTS, _FLOAT16_EXPONENT = {"float8_e4m3fn": -6, "float8_e5m2": -14}, -14  # the lowest
+_FLOAT8_FRACTION, _FLOAT16_FRACTION = 13, 25  # bits after the point, while products are added
 
 
 def _coordinates(elements: int, lanes: int) -> tuple[Value, Value, Value, Value]:
@@ -64,10 +65,48 @@ def distribute(matrices: Value, fragment: Value) -> Value:
     return matrices.reshape(len(matrices), -1).take(fragment, axis=1).swapaxes(0, 1)
 
 
-def multiply_add(a: Value, b_transposed: Value, accumulator: Value) -> Value:
-    """The products and their sum are exact, and the result is cut toward zero, not rounded."""
-    total = _factor(a) @ _factor(b_transposed).swapaxes(-1, -2) + accumulator
-    return (total.view(np.uint64) & _FLOAT32_BITS).view(np.float64).astype(np.float32)
+def multiply_add(a: Value, b_transposed: Value, accumulator: Value, by_warpgroup: bool) -> Value:
+    """The products and their sum are exact. The result wraps, or if it is a float is cut toward zero.
+
+    FP8 is added as an H100 was measured to: wgmma keeps few bits, and mma goes by way of float16.
+    """
+    if a.dtype.name in _FLOAT8_EXPONENTS:
+        if by_warpgroup:
+            lowest = _FLOAT8_EXPONENTS[a.dtype.name], _FLOAT8_EXPONENTS[b_transposed.dtype.name]
+            return _cut(
+                _aligned_sum(a, b_transposed, accumulator, lowest, _FLOAT8_FRACTION), _FLOAT8_FRACTION
+            )
+        total = np.zeros_like(accumulator)
+        for pairs in (np.arange(DEPTH_BYTES) % 4 // 2 == half for half in range(2)):
+            sides = a[..., pairs], b_transposed[..., pairs]
+            total = _cut(_aligned_sum(*sides, total, (_FLOAT16_EXPONENT,) * 2, _FLOAT16_FRACTION))
+        return total + accumulator
+    products = _factor(a) @ _factor(b_transposed).swapaxes(-1, -2)
+    if accumulator.dtype == np.int32:
+        return products.astype(np.int32) + accumulator
+    return _cut(products + accumulator)
+
+
+def _aligned_sum(
+    a: Value, b_transposed: Value, start: Value, lowest: tuple[int, int], fraction: int
+) -> Value:
+    """Each term is cut to so many bits after the point of the largest. A product is not normalised first."""
+    a, b = a.astype(np.float32)[..., None, :], b_transposed.astype(np.float32)[..., None, :, :]
+    exponents = (_exponent(a, lowest[0]) + _exponent(b, lowest[1])).max(axis=-1)
+    unit = np.ldexp(1.0, np.maximum(exponents, _exponent(start, -126)).clip(-100) - fraction)
+    terms = np.trunc(a * b * (1 / unit).astype(np.float32)[..., None])
+    return (terms.sum(axis=-1, dtype=np.float64) + np.trunc(start / unit)) * unit
+
+
+def _exponent(values: Value, lowest: int) -> Value:
+    """A subnormal number has the `lowest`, and 0 has none that counts."""
+    return np.where(values == 0, -1000, np.maximum(np.frexp(values)[1] - 1, lowest)).astype(np.int16)
+
+
+def _cut(total: Value, fraction: int = 23) -> Value:
+    """A float64 as a float32 with so many bits after its point, toward zero."""
+    kept = ~np.uint64(2 ** (52 - fraction) - 1)
+    return (total.view(np.uint64) & kept).view(np.float64).astype(np.float32)
 
 
 def _factor(matrix: Value) -> Value:
@@ -92,8 +131,8 @@ def warp_multiply(statement: Mma, translator: Translator) -> Step:
             memory, offset = address(frame, mask)
             registers = batch.stack(memory.read_run(offset, len(fragment), mask, origin))
             matrices.append(assemble(registers.reshape(len(fragment), -1, WARP), fragment, columns))
-        memory, offset = accumulator(frame, mask)
-        results = distribute(multiply_add(*matrices), sums).reshape(-1, *batch.shape)
+        (memory, offset), (a, b, before) = accumulator(frame, mask), matrices
+        results = distribute(multiply_add(a, b, before, by_warpgroup=False), sums).reshape(-1, *batch.shape)
         memory.write_run(offset, results, mask, origin)
 
     return step

@@ -35,6 +35,7 @@ from nautilus.ir.thread import (
     Statement,
     Store,
     Wait,
+    statements,
 )
 from nautilus.reference.semantics import Value
 
@@ -43,7 +44,10 @@ Routine = Callable[[Frame, Mask], Iterator[Stall]]
 
 def translate(block: Block, scope: Scope) -> Routine:
     steps: list[tuple[Step, Statement, Scope]] = []
-    for statement in block:
+    partings: dict[int, Callable[[Frame, Mask], list[Value]]] = {}
+    for at, statement in enumerate(block):
+        if isinstance(statement, instructions.MbarrierWait) and not _has_barrier(block[at:]):
+            partings[len(steps)] = tma.waiting_teams(statement, Translator(scope, statement.origin))
         if not isinstance(statement, Comment):
             steps.append((_step(statement, Translator(scope, statement.origin)), statement, scope))
         if isinstance(statement, Let):
@@ -51,14 +55,22 @@ def translate(block: Block, scope: Scope) -> Routine:
         if isinstance(statement, Let) and isinstance(statement.name, Var):
             scope = _with_let(scope, statement.name, statement)
 
-    def routine(frame: Frame, mask: Mask) -> Iterator[Stall]:
-        for step, statement, known in steps:
+    def routine(frame: Frame, mask: Mask, first: int = 0) -> Iterator[Stall]:
+        for at, (step, statement, known) in enumerate(steps[first:], first):
+            if at in partings and len(teams := partings[at](frame, mask)) > 1:
+                for team in teams:  # they may wait for one another, so each takes the rest by itself
+                    yield from routine(frame, team, at)
+                return
             if frame.batch.record:
                 frame.batch.record_step(statement, {name: frame.values[name] for name in known.names}, mask)
             if (waits := step(frame, mask)) is not None:
                 yield from waits
 
     return routine
+
+
+def _has_barrier(block: Block) -> bool:
+    return any(isinstance(statement, Barrier) for statement in statements(block))
 
 
 def _involves_data(let: Let, scope: Scope) -> bool:

@@ -59,6 +59,12 @@ def signal_step(statement: MbarrierInit | MbarrierExpect | MbarrierArrive, trans
     return step
 
 
+def waiting_teams(statement: MbarrierWait, translator: Translator) -> Callable[[Frame, Mask], list[Value]]:
+    """A mask for the threads that wait for each signal."""
+    uses = _uses(statement.signal, translator)
+    return lambda frame, mask: [np.isin(frame.batch.lanes, use.threads) for use in uses(frame, mask)]
+
+
 def signal_wait(statement: MbarrierWait, translator: Translator) -> Step:
     uses, parity = _uses(statement.signal, translator), translator.index(statement.parity)
 

@@ -34,7 +34,7 @@ _Operand = Callable[[Frame, Mask, list[int]], Value]
 
 
 def group_multiply(statement: Wgmma, translator: Translator) -> Step:
-    n, origin = statement.n, statement.origin
+    n, origin, dtype = statement.n, statement.origin, dtypes.to_numpy(statement.accumulator.dtype)
     sums, keeps = accumulator_fragment(n, WARPGROUP), translator.value(statement.accumulate)
     accumulator = _lent_registers(statement.accumulator, len(sums), translator)
     b = _shared_operand(statement.b, statement.b_layout, n, translator)
@@ -49,12 +49,12 @@ def group_multiply(statement: Wgmma, translator: Translator) -> Step:
         registers, slots = accumulator(frame, mask)
         keeping, lanes = keeps(frame, mask), _lanes_of(frame, groups)
         kept = np.array([_agreed(frame, keeping, first, origin) for first in groups], bool)
-        before = np.zeros((len(groups), _ROWS, n), np.float32)
+        before = np.zeros((len(groups), _ROWS, n), dtype)
         if kept.any():
             readers = mask if kept.all() else keeping if mask is None else mask & keeping
             before[kept] = assemble(registers.read_lent(slots, readers, origin)[:, 0, lanes[kept]], sums, n)
-        after = np.zeros((len(sums), *batch.shape), np.float32)
-        product = multiply_add(a(frame, mask, groups), b(frame, mask, groups), before)
+        after = np.zeros((len(sums), *batch.shape), dtype)
+        product = multiply_add(a(frame, mask, groups), b(frame, mask, groups), before, by_warpgroup=True)
         after[:, 0, lanes] = distribute(product, sums)
         registers.write_lent(slots, after, mask, origin)
 

@@ -11,8 +11,10 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from nautilus.graph.patterns.convolutions import Convolution
+from nautilus.graph.patterns.structure import largest_read
 from nautilus.graph.stages import (
     computed,
     fuse_axes,
@@ -26,18 +28,20 @@ from nautilus.graph.stages import (
     split_axes,
 )
 from nautilus.ir import expr
-from nautilus.ir.access import Access, digit_of, run_in, slides
+from nautilus.ir.access import Access, axis_map, digit_of, run_in, slides
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Index, Var, index
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
 
 _SHORTEST_ROW = 8  # elements of a digit that is worth a tile of its own
+_POOLS = (2, 4, 8)
 
 
 def align_axes(schedule: Schedule) -> None:
+    led = {_follow_stored_reader(stage) for stage in computed(schedule)}
     for stage in computed(schedule):
-        if may_reshape(stage):
+        if may_reshape(stage) and stage not in led:
             stage = split_axes(stage, _hidden_by_inputs(stage)) or stage
             stage = split_axes(stage, _digits_read(stage)) or stage
             if runs := _runs_to_fuse(stage):
@@ -48,7 +52,7 @@ def align_axes(schedule: Schedule) -> None:
                     stage.reverse(axis)
                 reshaped(stage)
     for stage in reversed(computed(schedule)):
-        if not stage.stays_stored:
+        if not stage.stays_stored and stage not in led:
             _follow_readers(stage)
 
 
@@ -146,17 +150,42 @@ def _crosses(read: Load, formula: Formula) -> bool:
 # A stage follows its readers.
 
 
+def _follow_stored_reader(stage: Stage) -> Stage | None:
+    """A row's statistic takes the axes of the stage that normalises the row, if that must keep its own."""
+    formula = stage.written_out
+    if stage.stays_stored or not formula.combiner or sides_of(formula):
+        return None
+    row = largest_read(formula.term)
+    for reader, own in stage.schedule.computed_readers(stage).items():
+        reads_row = row and any(load.source is row.source for load in own.loads)
+        if reads_row and own.is_pure and not own.combiner and not may_reshape(reader):
+            read = next(load for load in own.loads if load.source is stage.tensor)
+            if runs := _runs_joined(formula, [read]):
+                return fuse_axes(stage, runs)
+            pairs = zip(formula.axes, read.indices, strict=True)
+            strides = {axis: [weight for _, weight in at.terms] for axis, at in pairs if run_in(at)}
+            return split_axes(stage, strides) or (stage if axis_map(read, formula.axes) else None)
+    return None
+
+
 def _follow_readers(stage: Stage) -> None:
     if not (reads := reads_of(stage)):
         return
     formula = stage.written_out
     sides = set(itertools.chain(*sides_of(formula)))
+    is_chained = sides and any(map(sides_of, reductions_read(stage).values()))  # it keeps its scores' axes
+    # A convolution's tile can hold whole windows of a pooling after it, if their sizes are powers of two.
+    own, *before = map(Convolution.of, (formula, *reductions_read(stage).values()))
+    pixels, is_pooled = own.rows if own and own.sliding else (), any(x and x.sliding for x in (own, *before))
     strides = {}
     for dimension, axis in enumerate(formula.axes if formula.combiner else ()):
         runs = [run_in(read.indices[dimension]) for read, _ in reads]
         shapes = {tuple(own.extent for own in run or ()) for run in runs}
-        if len(shapes) == 1 and runs[0] and axis not in sides:
-            strides[axis] = [weight for _, weight in reads[0][0].indices[dimension].terms]
+        is_summed = any(set(run or ()) & set(x.reduce_axes) for run, (_, x) in zip(runs, reads, strict=True))
+        is_free = axis in pixels or (axis not in sides and not (is_summed and is_chained))
+        if len(shapes) == 1 and runs[0] and is_free:
+            steps = [weight for _, weight in reads[0][0].indices[dimension].terms]
+            strides[axis] = steps if not is_pooled or steps[0] in _POOLS else []
     if split_axes(stage, strides):
         return
     order = _joining_order(formula, [read for read, _ in reads])
@@ -189,14 +218,29 @@ def _runs_reduced(stage: Stage) -> list[tuple[Var, ...]]:
     formula, reads = stage.written_out, reads_of(stage)
     if not formula.combiner or reductions_read(stage):
         return []
+
+    def may_join(whole: Var, outer: Var, inner: Var) -> bool:
+        is_reduced = any(whole in reader.reduce_axes for _, reader in reads)
+        return is_reduced and all(Access.of(x).runs_on(outer, inner) for x in operands_of(formula))
+
+    return _runs_joined(formula, [read for read, _ in reads], may_join)
+
+
+def _runs_joined(
+    formula: Formula, reads: list[Load], may_join: Callable[[Var, Var, Var], bool] = lambda *_: True
+) -> list[tuple[Var, ...]]:
+    """Neighbouring axes that every read takes as digits of one axis of its own."""
     runs: list[tuple[Var, ...]] = []
     for dimension, (outer, inner) in enumerate(itertools.pairwise(formula.axes)):
-        pairs = ((digit_of(x.indices[dimension]), digit_of(x.indices[dimension + 1]), by) for x, by in reads)
-        are_digits = all(
-            a and b and a.axis is b.axis and a.axis in by.reduce_axes and a.stride == b.stride * inner.extent
-            for a, b, by in pairs
-        )
-        if are_digits and all(Access.of(x).runs_on(outer, inner) for x in operands_of(formula)):
+        pairs = ((digit_of(x.indices[dimension]), digit_of(x.indices[dimension + 1])) for x in reads)
+        if all(
+            a
+            and b
+            and a.axis is b.axis
+            and a.stride == b.stride * inner.extent
+            and may_join(a.axis, outer, inner)
+            for a, b in pairs
+        ):
             runs.append((*runs.pop(), inner) if runs and runs[-1][-1] is outer else (outer, inner))
     return runs
 

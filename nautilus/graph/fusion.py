@@ -9,21 +9,25 @@ from nautilus.graph.patterns.member import Member
 from nautilus.graph.patterns.relations import (
     are_side_by_side,
     contractions_before,
+    is_across,
     may_join,
     own_axes,
     read_alike,
     readers_of,
     sources_of,
     stored_together,
+    teams,
 )
-from nautilus.graph.patterns.structure import Contraction, largest_read, size
-from nautilus.ir.access import axis_map, contiguous_axis
+from nautilus.graph.patterns.structure import Contraction, size
+from nautilus.graph.stages import operands_of
+from nautilus.ir.access import axis_map
 from nautilus.ir.expr import Load
 from nautilus.schedule import Stage
 from nautilus.schedule.formula import Formula
 from nautilus.target import Target
 
 _LONGEST_FUSED_ROW = 32_768  # when there are too few rows to fill the GPU
+_SECTOR = 8  # elements
 
 
 def members_with(
@@ -80,9 +84,11 @@ def _over_same_rows(
         can_split = only_finishes and are_side_by_side([member, *members], root.schedule.names)
         longest = max(formula.usual_terms, elements // size(to_root))
         lengths = [formulas[other].usual_terms for other in joined]
-        across = contiguous_axis(largest_read(formula.term)) in formula.axes  # then a warp takes many rows
-        teams = size(to_root) // (target.warp_size if across else 1)
-        if can_split or teams >= target.sm_count // 2 or max(longest, *lengths) <= _LONGEST_FUSED_ROW:
+        # Only a reduction that reads it too is a reason to leave a long row to one block.
+        is_swept = members or (operands_of(formula) and 2 * formula.usual_terms > longest)
+        are_many = is_swept and teams(formula, target) >= target.sm_count // 2
+        together = _SECTOR if is_across(formula) else 1  # the fewest rows that a block can take
+        if can_split or are_many or max(longest, *lengths) * together <= _LONGEST_FUSED_ROW:
             joined[stage], rows = to_root, set(to_root.values())
             members.insert(0, member)
             waiting.update(sources_of(stage, formulas))

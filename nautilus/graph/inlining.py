@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from nautilus.graph.patterns.chains import SLICED_LENGTH, WIDEST, WIDEST_SLICED
 from nautilus.graph.patterns.relations import contractions_before
 from nautilus.graph.patterns.structure import Contraction, size
-from nautilus.ir import expr
+from nautilus.ir import dtypes, expr
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
 
@@ -15,6 +15,7 @@ from nautilus.schedule.formula import Formula
 _LARGEST_TERM, _LARGEST_MAP = (100, 500), (expr.MAX_DEPTH - 20, 2000)
 _MOST_REPEATED_NODES, _MOST_TENSORS = 200, 64
 _MOST_REPEATED_READS = 32  # of memory, for one element
+_LARGE_PRODUCT, _MUCH_REUSE = 2**30, 1024  # terms, in all and for each element of an operand
 _FAR_LARGER, _MOST_SHARED_OPERANDS = 32, 3
 
 
@@ -36,17 +37,21 @@ def inline(schedule: Schedule, wanted: Container[str] = ()) -> None:
         if stage.name not in wanted:
             if stage.formula.combiner and not _outgrows_its_readers(stage, readers, largest_output):
                 continue
-            if _repeats_many_reads(stage, readers) or _is_better_as_epilogue(stage, readers):
+            reasons = _repeats_many_reads, _is_better_as_epilogue, _narrows_for_a_product
+            if any(reason(stage, readers) for reason in reasons):
                 continue
         if may_inline(stage, readers):
             stage.compute_inline()
 
 
-def may_inline(stage: Stage, readers: Mapping[Stage, Formula]) -> bool:
-    """Whether the primitive allows it, and the readers' formulas stay small enough to lower quickly."""
+def may_inline(stage: Stage, readers: Mapping[Stage, Formula], stored: bool = False) -> bool:
+    """Whether the primitive allows it, and the readers' formulas stay small enough to lower quickly.
+
+    With `stored`, a copy of it stays in memory.
+    """
     if (
         stage.compared
-        or stage.stays_stored
+        or (stage.stays_stored and not stored)
         or stage.formula.carried
         or (stage.formula.combiner and not stage.is_short_reduction)
     ):
@@ -96,8 +101,12 @@ def _is_better_as_epilogue(stage: Stage, readers: Mapping[Stage, Formula]) -> bo
     after = [found for formula in readers.values() if (found := Contraction.of(formula))]
     operands = sum(size(load.vars) >= stage.tensor.size for load in stage.written_out.loads)
     is_shared = len(readers) > 1 and operands > 1
-    if not (before := (after or is_shared) and contractions_before(stage, stage.schedule.formulas)):
+    is_normalised = len(readers) > 1 and any(own.terms > WIDEST for own in readers.values())
+    is_wanted = after or is_shared or is_normalised
+    if not (before := is_wanted and contractions_before(stage, stage.schedule.formulas)):
         return False
+    if is_normalised and len(before[0].formula.reduce_axes) > 1:
+        return True  # a convolution's tile holds too few pixels for their norm, so one of the two is stored
     depth = max(member.formula.terms for member in before)
     if after:
         width = max(depth, min(after[0].shape[:2]))
@@ -105,4 +114,16 @@ def _is_better_as_epilogue(stage: Stage, readers: Mapping[Stage, Formula]) -> bo
         return width > (
             WIDEST_SLICED if has_extreme or after[0].shape[2] >= SLICED_LENGTH * width else WIDEST
         )
-    return depth > WIDEST or operands > _MOST_SHARED_OPERANDS
+    return is_shared and (depth > WIDEST or operands > _MOST_SHARED_OPERANDS)
+
+
+def _narrows_for_a_product(stage: Stage, readers: Mapping[Stage, Formula]) -> bool:
+    """As a cast of weights does. Stored, each tile of it is half the bytes, and TMA can fetch it."""
+    tensor, width = stage.tensor, dtypes.size_of(stage.tensor.dtype)
+    if not any(
+        dtypes.size_of(x.dtype) > width and size(x.vars) == tensor.size for x in stage.written_out.loads
+    ):
+        return False
+    work = (size(own.axes) * own.terms for own in readers.values() if Contraction.of(own))
+    is_large = max(work, default=0) >= max(_LARGE_PRODUCT, _MUCH_REUSE * tensor.size)
+    return is_large and not contractions_before(stage, stage.schedule.formulas)

@@ -1,17 +1,20 @@
 """Rewrites that come before all others, since without them the work is not linear, or not parallel."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
+from nautilus.graph.patterns.relations import own_axes
 from nautilus.graph.patterns.structure import Contraction, size
-from nautilus.graph.stages import may_reorder
-from nautilus.ir import dtypes
+from nautilus.graph.stages import may_reorder, reads_of
+from nautilus.ir import dtypes, expr
 from nautilus.ir.index import greatest
 from nautilus.ir.scatter import riding
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.factors import movable_factor
 from nautilus.schedule.prefixes import Prefix
 from nautilus.schedule.primitives.balancing import ragged_rows
+from nautilus.schedule.primitives.rereading import may_glance
 from nautilus.schedule.primitives.scatters import ATOMIC_TYPES
 from nautilus.schedule.sorting import MOST_PAIRED, meeting_axes
 
@@ -27,8 +30,24 @@ def linearize(schedule: Schedule, atomics: bool, may_split: bool) -> None:
     for stage in list(schedule.stages):
         if meeting_axes(stage.formula) and not stage.is_atomic:
             _settle_updates(stage, atomics)
-        elif stage.formula.most_terms > _SHORT and not _runs(stage) and may_split and _may_be_uneven(stage):
-            schedule.balance(stage, _CHUNK)
+        elif stage.formula.most_terms > _SHORT:
+            stage = _as_read(stage)
+            if not _runs(stage) and may_split and _may_be_uneven(stage):
+                schedule.balance(stage, _CHUNK)
+
+
+def _as_read(stage: Stage) -> Stage:
+    """A prefix that is only read shifted, as an exclusive one is, is computed where it is read."""
+    schedule = stage.schedule
+    if stage.stays_stored or not Prefix.of(stage.formula) or len(reads := reads_of(stage)) != 1:
+        return stage
+    (read, formula), (reader,) = reads[0], schedule.computed_readers(stage)
+    axes = [(at - at.offset).atom for at in read.indices if at.terms]
+    is_shifted = any(at.offset for at in read.indices) and Counter(axes) == Counter(own_axes(formula).keys())
+    is_plain = all(not expr.loads(guard) for load, guard in expr.guarded_loads(formula.term) if load is read)
+    if is_shifted and is_plain and formula.is_pure and not formula.combiner and may_glance(stage, reader):
+        return schedule[schedule.recompute(stage, reader)]
+    return stage
 
 
 def _settle_updates(stage: Stage, atomics: bool) -> None:

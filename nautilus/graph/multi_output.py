@@ -9,6 +9,8 @@ from dataclasses import replace
 
 from nautilus.graph.patterns.member import Member
 from nautilus.graph.patterns.relations import own_axes
+from nautilus.graph.patterns.structure import Contraction
+from nautilus.graph.views import are_compared_windows, final_readers
 from nautilus.ir.access import axis_map
 from nautilus.ir.index import Var
 from nautilus.schedule import Schedule, Stage
@@ -22,10 +24,16 @@ def detach_outputs(schedule: Schedule) -> list[str]:
     """Makes outputs that are read, or reduce, into mere copies. Their values, named here, can then fuse."""
     values = []
     for stage in [stage for stage in schedule.stages if stage.is_output and not stage.formula.put]:
-        if (readers := schedule.readers(stage.tensor)) or stage.formula.combiner:
+        readers = schedule.readers(stage.tensor)
+        if (readers or stage.formula.combiner) and not _is_better_read(stage):
             also = {"readers": readers} if readers else {}
             values.append(schedule[schedule.cache_write(stage, "global", **also)].name)
     return values
+
+
+def _is_better_read(stage: Stage) -> bool:
+    """A product had better read an operand from memory than compute it again, and a pooling's argmax must."""
+    return any(Contraction.of(x.formula) or are_compared_windows(x) for x in final_readers(stage))
 
 
 def is_loose(stage: Stage, formula: Formula) -> bool:

@@ -9,6 +9,7 @@ from nautilus.errors import ScheduleError
 from nautilus.graph.alignment import align_axes
 from nautilus.graph.equal_stages import reuse_equal_stages
 from nautilus.graph.inlining import inline
+from nautilus.graph.long_rows import cut_long_rows
 from nautilus.graph.patterns.chains import LONGEST_KEPT_ROW, WIDEST
 from nautilus.graph.patterns.passes import passes_over
 from nautilus.graph.patterns.relations import may_join, readers_of
@@ -20,7 +21,13 @@ from nautilus.graph.patterns.structure import (
     size,
 )
 from nautilus.graph.phases import split_by_phase
-from nautilus.graph.products import order_products, unround_weights
+from nautilus.graph.products import (
+    expand_sums,
+    merge_block_sums,
+    order_products,
+    sum_heads_last,
+    unround_weights,
+)
 from nautilus.graph.views import compute_what_is_read, inline_views, separate_slices
 from nautilus.ir import dtypes, expr
 from nautilus.ir.index import Var
@@ -34,22 +41,34 @@ from nautilus.schedule.primitives.rereading import may_glance
 _GLANCE = 32  # times fewer elements than there are
 
 
-def simplify(schedule: Schedule, fused: Container[str], allows_chains: bool) -> None:
+def simplify(
+    schedule: Schedule,
+    fused: Container[str],
+    allows_chains: bool,
+    may_split: bool = False,
+    has_cores: bool = False,
+) -> None:
     """The stages named in `fused` are inlined if that is legal."""
-    inline_views(schedule)
+    inline_views(schedule, fused)
     reuse_equal_stages(schedule)
     inline(schedule, fused)
     split_by_phase(schedule)
     separate_slices(schedule)
     compute_what_is_read(schedule)
+    if has_cores:
+        merge_block_sums(schedule)
     if not schedule.strict:
+        expand_sums(schedule)
         order_products(schedule)
     _tidy(schedule, fused, allows_chains)
-    while _uncover_contractions(schedule):
+    while _uncover_contractions(schedule) or (allows_chains and sum_heads_last(schedule)):
         inline(schedule, fused)
         _tidy(schedule, fused, allows_chains)
     if allows_chains:
         _recompute_scores(schedule)
+    if allows_chains and may_split and cut_long_rows(schedule):
+        reuse_equal_stages(schedule)
+        inline(schedule, fused)
 
 
 def _tidy(schedule: Schedule, fused: Container[str], allows_chains: bool) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 
+from nautilus.graph.patterns.structure import Contraction, size
 from nautilus.graph.stages import computed, operands_of, reads_of, sides_of
 from nautilus.ir import dtypes, expr
 from nautilus.ir.access import Access
 from nautilus.ir.expr import MAX_DEPTH, Load, Op
 from nautilus.ir.index import Var, least
 from nautilus.ir.node import Expr
+from nautilus.ir.ordering import after_their_needs
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.primitives.axes import stretches_read
 from nautilus.schedule.primitives.rereading import may_glance
@@ -17,6 +20,7 @@ from nautilus.schedule.primitives.rereading import may_glance
 _MOST_OPERATIONS = 200  # that a view may add to a reader; views of views can double them with each step
 _MOST_SLICES = 4  # each may take a launch
 _ALIGNED = 8  # elements; a slice that starts elsewhere would spoil its operands' wide loads
+_LARGE_PRODUCT, _MUCH_REUSE = 2**30, 256  # terms, in all and for each element of an operand
 
 
 def is_view(value: Expr) -> bool:
@@ -37,9 +41,44 @@ def is_view(value: Expr) -> bool:
     return bool(expr.loads(value))
 
 
-def inline_views(schedule: Schedule) -> None:
+def final_readers(stage: Stage) -> list[Stage]:
+    """Those that read it, themselves or through views."""
+
+    def is_on_the_way(each: Stage) -> bool:
+        return each is stage or (not (each.formula.combiner or each.compared) and is_view(each.formula.term))
+
+    def readers(each: Stage) -> list[Stage]:
+        return stage.schedule.readers(each.tensor) if is_on_the_way(each) else []
+
+    return [each for each in after_their_needs([stage], readers) if not is_on_the_way(each)]
+
+
+def are_compared_windows(stage: Stage) -> bool:
+    """Whether it only gathers the windows that an argmax searches, as that of a pooling does."""
+    if not (read := stage.compared and stage.copied):
+        return False
+    is_no_smaller = size(read.vars) >= stage.schedule.tensor(read.source).size
+    return is_no_smaller and any(len(at.vars) > 1 for at in read.indices)
+
+
+def inline_views(schedule: Schedule, fused: Container[str] = ()) -> None:
     for stage in computed(schedule):
-        inline_view(stage)
+        if stage.name not in fused and schedule.max_workspace is None and _is_joined_for_products(stage):
+            stage.compute_root()
+        elif are_compared_windows(stage):
+            stage.compute_inline()
+        else:
+            inline_view(stage)
+
+
+def _is_joined_for_products(stage: Stage) -> bool:
+    """No tile of a concatenation can be fetched ahead, which costs a large product more than a copy does."""
+    formula = stage.formula
+    if formula.combiner or stage.stays_stored or len(formula.loads) < 2 or not is_view(formula.term):
+        return False
+    products = (x.formula for x in final_readers(stage) if Contraction.of(x.formula))
+    terms = sum(size(product.axes) * product.terms for product in products)
+    return terms >= max(_LARGE_PRODUCT, _MUCH_REUSE * stage.tensor.size)
 
 
 def inline_view(stage: Stage) -> None:

@@ -33,6 +33,7 @@ from nautilus.ir.sizes import BySize, extent_of
 from nautilus.ir.tensor import Tensor
 
 MAX_BOX_RANK = 5  # of a tensor that TMA moves boxes of
+MAX_BOX_EXTENT = 256
 _FAR = 8  # elements; a stride of as many leaves its sector
 
 
@@ -87,6 +88,11 @@ class Access:
         subscripts = (unfuse(as_index(substitute(at, fixed))) for at in access.subscripts)
         return Access(tuple(subscripts), access.shape)
 
+    def unpadded(self, source: Tensor) -> Access:
+        """Within the data of a tensor whose rows are padded, if it sees those rows as they are."""
+        keeps_rows = self.shape[-1:] == source.shape[-1:] and source.data_shape[:-1] == source.shape[:-1]
+        return Access(self.subscripts, self.shape[:-1] + source.data_shape[-1:]) if keeps_rows else self
+
     def in_digits(self) -> Access:
         """With a dimension for each axis of a subscript such as `h * 64 + d`."""
         finer = self.around([axis for at in self.subscripts for axis in at.vars])
@@ -113,6 +119,13 @@ class Access:
             shape.append(extent)
         return Access(tuple(subscripts), tuple(shape))
 
+    def joined(self, inner: int) -> Access:
+        """With that dimension and the one before it as one."""
+        pair = slice(inner - 1, inner + 1)
+        subscripts, shape = list(self.subscripts), list(self.shape)
+        subscripts[pair], shape[pair] = [flatten(subscripts[pair], shape[pair])], [math.prod(shape[pair])]
+        return Access(tuple(subscripts), tuple(shape))
+
     @cached_property
     def address(self) -> Index:
         return flatten(self.subscripts, self.shape)
@@ -126,6 +139,23 @@ class Access:
         """Whether a step of `outer` goes on where `inner` ends, so that the two could be one axis."""
         stride = self.stride(inner)
         return stride is not None and self.stride(outer) == stride * inner.extent
+
+    def widest_run(self, axes: Sequence[Var]) -> int | None:
+        """The most elements that one aligned access can take, as these axes count up. None if unknown."""
+        length, rest = 1, self.address
+        for axis in reversed(axes):
+            if (stride := self.stride(axis)) is None or axis.is_dynamic:
+                return None
+            if stride != length:
+                break
+            length, rest = length * axis.extent, rest - axis * stride
+        return math.gcd(length, rest.alignment) if length > 1 else None
+
+    def is_dense_in(self, axes: Collection[Var]) -> bool:
+        """Whether the subscripts are sums of axes, in which these count up with no gap and no overlap."""
+        are_sums = all(isinstance(atom, Var) for at in self.subscripts for atom, _ in at.terms)
+        parts = (at.part(axes.__contains__) for at in self.subscripts)
+        return are_sums and all(not at.terms or at.atom or run_in(at) for at in parts)
 
     @property
     def axes(self) -> tuple[Var | None, ...]:

@@ -240,13 +240,18 @@ class Index(Arithmetic, Expr):
         self.terms, self.offset = terms, offset
         self.lo = self.hi = offset
         self.vars = frozenset()
+        self._computed: tuple[Expr, ...] = ()
+        self.is_dynamic = False
         for atom, weight in terms:
             self.lo += weight * (atom.lo if weight > 0 else atom.hi)
             self.hi += weight * (atom.hi if weight > 0 else atom.lo)
             self.vars |= atom.vars
-        atoms = list(self.atoms())
-        self._computed = tuple(atom.value for atom in atoms if isinstance(atom, Computed))
-        self.is_dynamic = any(atom.is_dynamic for atom in atoms)
+            self.is_dynamic |= atom.is_dynamic
+            if isinstance(atom, Computed):
+                self._computed += (atom.value,)
+            for operand in atom.operands:
+                self._computed += operand._computed
+                self.is_dynamic |= operand.is_dynamic
         self.dtype = "int32" if self.lo >= -INT32_MAX - 1 and self.hi <= INT32_MAX else "int64"
 
     @property
@@ -291,8 +296,8 @@ class Index(Arithmetic, Expr):
         for atom, weight in self.terms:
             new = replacement(atom)
             if new is None:
-                operands = tuple(operand.replace(replacement) for operand in atom.operands)
-                if operands == atom.operands:
+                old = atom.operands
+                if not old or (operands := tuple([x.replace(replacement) for x in old])) == old:
                     terms.append((atom, weight))
                     continue
                 new = atom.rebuild(*operands)
@@ -380,15 +385,19 @@ def linear(terms: Iterable[Term], offset: int = 0) -> Index:
 
 def _join_digits(low: Remainder, weights: Mapping[Atom, int]) -> Index | None:
     """x // n * n + x % n = x, and x // n % m * n + x % n = x % (n * m)."""
-    x, n, weight = low.operand, low.divisor, weights[low]
+    n, weight = low.divisor, weights[low]
     for high, high_weight in weights.items():
         if high_weight != weight * n or high.vars != low.vars:
             continue
+        # A remainder drops inner remainders that its quotient keeps, so the two may spell x differently.
+        above = high.operand.atom if isinstance(high, Remainder) else high
+        is_same = isinstance(above, Quotient) and above.divisor == n and (above.operand % n).atom is low
+        x = above.operand if is_same and isinstance(above, Quotient) else low.operand
         if high is (x // n).atom:
             whole = x
         elif isinstance(high, Remainder) and high.operand is x // n:
             whole = x % (n * high.divisor)
-            if len(whole.terms) > 1:  # it would come apart into the same two digits again
+            if sum(bool(x.operands) for x, _ in whole.terms) > 1:  # it has come apart into two digits again
                 continue
         else:
             continue

@@ -6,10 +6,10 @@ from nautilus.ir import dtypes
 from nautilus.ir import instructions as ptx
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Var
+from nautilus.ir.layout import SWIZZLE_SPANS
 from nautilus.ir.thread import Barrier, Block, Buffer, Launch, Let, Module, Roles, Scope, statements
 
-_FACTORS = ("float16", "bfloat16", "float32")
-_SWIZZLES = (32, 64, 128)
+_FACTORS = (("float16",), ("bfloat16",), ("float32",), tuple(dtypes.FLOAT8), ("int8", "uint8"))  # that mix
 _MOST_COUNTED = 2**20 - 1  # arrivals or bytes, in one phase of an mbarrier
 
 
@@ -53,10 +53,8 @@ def _warp_instructions_are_well_formed(launch: Launch, module: Module) -> Iterat
                 if statement.count not in (1, 2, 4) or size > 4 or (statement.transposed and size != 2):
                     turned = "transposed " * statement.transposed
                     yield f"no instruction moves {statement.count} {turned}matrices of {statement.row.dtype}"
-            case ptx.Mma(accumulator, a, b):
-                yield from _operand(accumulator, "local", "float32")
-                yield from _operand(a, "local", *_FACTORS)
-                yield from _operand(b, "local", a.dtype)
+            case ptx.Mma():
+                yield from _product(statement, "local", "local")
             case _:
                 continue
         if module.warp_size != 32 or launch.threads % 32:
@@ -70,11 +68,9 @@ def _group_multiplies_are_well_formed(launch: Launch, module: Module) -> Iterato
             varying.add(statement.name)
         if not isinstance(statement, ptx.Wgmma):
             continue
-        a, b, n = statement.a, statement.b, statement.n
-        yield from _operand(statement.accumulator, "local", "float32")
-        yield from _operand(a, "shared" if statement.a_layout else "local", *_FACTORS)
-        yield from _operand(b, "shared", a.dtype)
-        if n % 8 or not 8 <= n <= 256:
+        a, n = statement.a, statement.n
+        yield from _product(statement, "shared" if statement.a_layout else "local", "shared")
+        if n % (16 if a.dtype in dtypes.INTEGERS and n > 32 else 8) or not 8 <= n <= 256:
             yield f"no wgmma has {n} columns"
         if statement.accumulate.dtype != "bool":
             yield f"the condition {statement.accumulate} is {statement.accumulate.dtype}"
@@ -82,10 +78,10 @@ def _group_multiplies_are_well_formed(launch: Launch, module: Module) -> Iterato
             if registers.vars & varying:
                 yield f"{registers} names other registers in each thread"
         for layout in filter(None, (statement.a_layout, statement.b_layout)):
-            if layout.swizzle not in _SWIZZLES or layout.leading_bytes % 16 or layout.stride_bytes % 16:
+            if layout.swizzle not in SWIZZLE_SPANS or layout.leading_bytes % 16 or layout.stride_bytes % 16:
                 yield f"no descriptor has {layout}"
-            if layout.transposed and a.dtype == "float32":
-                yield "a wgmma cannot transpose float32"
+            if layout.transposed and a.dtype not in dtypes.HALVES:
+                yield f"a wgmma cannot transpose {a.dtype}"
 
 
 def _signals_are_well_formed(launch: Launch, module: Module) -> Iterator[str]:
@@ -104,7 +100,7 @@ def _boxes_suit_the_copy_engine(launch: Launch, module: Module) -> Iterator[str]
             yield f"{buffer.name}, of shape {tensor_map.shape}, cannot have boxes of {box}"
         elif box[-1] * size % 16 or (len(box) > 1 and tensor_map.shape[-1] * size % 16):
             yield f"the rows of {buffer.name} or of its boxes are no multiple of 16 bytes"
-        elif tensor_map.swizzle and not (box[-1] * size == tensor_map.swizzle in _SWIZZLES):
+        elif tensor_map.swizzle and not (box[-1] * size == tensor_map.swizzle in SWIZZLE_SPANS):
             yield f"{buffer.name} has swizzle {tensor_map.swizzle}, but boxes {box[-1] * size} bytes wide"
     for statement in statements(launch.body):
         match statement:
@@ -124,6 +120,13 @@ CHECKS = (
     _signals_are_well_formed,
     _boxes_suit_the_copy_engine,
 )
+
+
+def _product(product: ptx.Mma | ptx.Wgmma, a_scope: Scope, b_scope: Scope) -> Iterator[str]:
+    dtype = product.a.dtype
+    yield from _operand(product.accumulator, "local", dtypes.arithmetic_type(dtype))
+    yield from _operand(product.a, a_scope, *(each for kind in _FACTORS for each in kind))
+    yield from _operand(product.b, b_scope, *next((kind for kind in _FACTORS if dtype in kind), ()))
 
 
 def _operand(address: Load, scope: Scope, *types: str) -> Iterator[str]:

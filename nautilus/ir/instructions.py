@@ -43,7 +43,7 @@ class StoreMatrices(Instruction):
 
 @dataclass(frozen=True)
 class Mma(Instruction):
-    """mma.sync into four float32: m16n8k16 on 16-bit floats, or m16n8k8 on float32 cut short to TF32."""
+    """mma.sync into four sums: 16 rows, 8 columns and 32 bytes of depth. float32 is cut short to TF32."""
 
     accumulator: Load
     a: Load
@@ -65,7 +65,7 @@ class MatrixLayout:
 
 @dataclass(frozen=True)
 class Wgmma(Instruction):
-    """wgmma.mma_async into n / 2 float32: m64 n k16 on 16-bit floats, or m64 n k8 on float32 as TF32.
+    """wgmma.mma_async into n / 2 sums: 64 rows, n columns and 32 bytes of depth.
 
     `a` is in registers if it has no layout. It runs until a `WgmmaWait` covers it.
     """

@@ -154,6 +154,8 @@ def of_operator(name: str, operands: list[Range]) -> Range:
         case "log" | "log2":  # a float beside 1 is at least a last place away from it
             sizes = Range(a.least, max(a.hi, a.least))
             return replace(_rising(getattr(np, name), sizes), least=2.0**-54)
+        case "erfc":
+            return Range(0, 2)
         case "sin" | "cos":
             return Range(-1, 1)
         case "asin" | "acos" | "atan" | "atan2":

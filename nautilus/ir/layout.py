@@ -13,6 +13,7 @@ A place is an `Index`, so one formula serves for code (`substitute`) and for pic
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from nautilus.ir.node import Expr
 
 CHUNK_BYTES = 16  # the widest access, and the unit that a swizzle moves
 BANK_ROW_BYTES = 128
+SWIZZLE_SPANS = (32, 64, 128)  # bytes, that TMA and wgmma take
 MOST_ELEMENTS_IN_REGISTERS = 512  # of one thread's array; a larger one lives in memory whatever is done
 
 
@@ -61,6 +63,16 @@ class ThreadDigit:
             case Quotient(Index(atom=ThreadVar() as var), step):
                 return ThreadDigit(var, step, extent)
         return None
+
+    @property
+    def bits(self) -> list[ThreadDigit]:
+        """The same, cut into halves as far as that goes."""
+        if self.extent % 2 or self.extent == 2:
+            return [self]
+        return [
+            ThreadDigit(self.var, self.step, 2),
+            *ThreadDigit(self.var, 2 * self.step, self.extent // 2).bits,
+        ]
 
 
 @dataclass(frozen=True)
@@ -103,6 +115,39 @@ class Layout:
         places = {axis: at.substitute(split) for axis, at in self.places.items()}
         loops = (*(outer if other is loop else other for other in self.loops), vector)
         return Layout(places, loops, self.unrolled | {outer}, vector, substitute(self.active, split))
+
+    def joined(self, outer: Var, inner: Var) -> tuple[Layout, Var]:
+        """With one loop in the place of these two, and that loop."""
+        both = Var(inner.name, outer.extent * inner.extent)
+        digits = {outer: both // inner.extent, inner: both % inner.extent}
+        places = {axis: at.substitute(digits) for axis, at in self.places.items()}
+        loops = tuple(both if loop is inner else loop for loop in self.loops if loop is not outer)
+        return Layout(places, loops, self.unrolled | {both}, None, substitute(self.active, digits)), both
+
+    def in_digits(self) -> Layout:
+        """With a loop of its own for each digit that the places take of a loop, in the same registers."""
+        atoms = [atom for place in self.places.values() for atom in place.atoms()]
+        loops, values = list[Var](), {}
+        for loop in self.loops:
+            cuts = (x for x in atoms if isinstance(x, Quotient | Remainder) and x.vars == {loop})
+            ends = {
+                x.divisor * math.prod(y.divisor for y in x.operand.atoms() if isinstance(y, Quotient))
+                for x in cuts
+            }
+            strides = sorted({1, loop.extent, *ends}, reverse=True)
+            if len(strides) > 2 and not any(a % b for a, b in itertools.pairwise(strides)):
+                own = [
+                    Var(f"{loop.name}_{n}", a // b) for n, (a, b) in enumerate(itertools.pairwise(strides))
+                ]
+                values[loop] = flatten(own, (digit.extent for digit in own))
+                loops += own
+            else:
+                loops.append(loop)
+        places = {axis: place.substitute(values) for axis, place in self.places.items()}
+        is_regular = all(x in loops or is_thread_part(x) for place in places.values() for x, _ in place.terms)
+        if not (values and is_regular):
+            return self
+        return Layout(places, tuple(loops), frozenset(loops), None, substitute(self.active, values))
 
     def slot(self, coordinates: Sequence[Index]) -> Index | None:
         """Which of a thread's registers holds `coordinates`; None if that might be another thread's."""

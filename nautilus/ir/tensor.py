@@ -29,6 +29,9 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str
     line: int | None = field(default=None, kw_only=True)  # where the notation defines it
+    unpadded: tuple[int, ...] | None = field(
+        default=None, kw_only=True
+    )  # of a padded copy, its source's shape
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -44,6 +47,11 @@ class Tensor:
     def memo(self) -> dict[Hashable, Any]:
         """What analyses have worked out about it, which the next schedule of its program need not repeat."""
         return {}
+
+    @property
+    def data_shape(self) -> tuple[int, ...]:
+        """Past this it holds zeros."""
+        return self.unpadded or self.shape
 
     @property
     def size(self) -> int:

@@ -101,7 +101,9 @@ class Multiply(Assign):
 
     a: Load
     b: Load
-    corner: tuple[Index, Index]  # where the part begins that one warp or warpgroup computes
+    corner: tuple[Index, Index, Index]  # where the part begins that one warp or warpgroup computes
+    interleaved: int = 1  # instructions in a row, for which a lane holds neighbouring terms
+    smaller: tuple[tuple[Load, Load], ...] = ()  # of operands in pieces, the pairs that are summed first
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +151,7 @@ class Serial:
     gap: Gap | None = None
     given: tuple[tuple[Var, Index], ...] = ()  # bounds from data, which are read once, before the loop
     usual_trips: int | None = None  # if there are any such
+    from_both_ends: bool = False  # every other stride counts down from the end, which evens out a slope
 
     @property
     def first(self) -> Index:
@@ -166,7 +169,7 @@ class Serial:
     @cached_property
     def turn(self) -> Var:
         """Counts from `first` to `last_turn` without a gap."""
-        return Var(f"{self.var.name}_turn", self.var.extent) if self.gap else self.var
+        return Var(f"{self.var.name}_turn", self.var.extent) if self.gap or self.from_both_ends else self.var
 
     @property
     def last_turn(self) -> Index:
@@ -175,10 +178,14 @@ class Serial:
 
     def at(self, turn: Index) -> Index:
         """The value of `var` in a turn."""
-        if not self.gap:
+        if self.from_both_ends:
+            stride, place = turn // self.step, turn // (2 * self.step) * self.step + turn % self.step
+            value = expr.op("where", expr.equal(stride % 2, 0), place, self.var.extent - 1 - place)
+        elif self.gap:
+            pause, resume = self.gap
+            value = expr.op("where", expr.less(turn, pause), turn, turn + resume - pause)
+        else:
             return turn
-        pause, resume = self.gap
-        value = expr.op("where", expr.less(turn, pause), turn, turn + resume - pause)
         return value if isinstance(value, Index) else index(Computed(value, 0, self.var.hi))
 
 

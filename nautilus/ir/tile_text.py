@@ -26,6 +26,7 @@ def to_text(kernels: Iterable[TileKernel], warp_size: int) -> str:
 
 def _range(loop: Serial) -> str:
     start, step = f"{loop.start} <= " * bool(loop.start), f" in steps of {loop.step}" * (loop.step > 1)
+    step += " from both ends" * loop.from_both_ends
     gap = f" except {loop.gap[0]} <= {loop.var} < {loop.gap[1]}" if loop.gap else ""
     return f"{start}{loop.var} < {loop.end}{step}{gap}"
 

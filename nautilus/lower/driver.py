@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nautilus.errors import ArgumentError, ScheduleError
-from nautilus.ir import expr, freedoms, thread_text, tile_text
+from nautilus.ir import dtypes, expr, freedoms, thread_text, tile_text
 from nautilus.ir.index import Index
 from nautilus.ir.sizes import Size, sizes_in
 from nautilus.ir.tensor import Compute, Input, Program, Tensor
@@ -27,12 +27,14 @@ from nautilus.lower.passes.barriers import find_barriers
 from nautilus.lower.passes.fma import contract
 from nautilus.lower.passes.naming import name_addresses
 from nautilus.lower.passes.shared_values import name_values
+from nautilus.lower.passes.strength import reduce_strength
 from nautilus.lower.passes.unrolling import unroll_register_loops
 from nautilus.lower.thread.builder import make_threads
 from nautilus.lower.thread.pipeline import emit_pipeline
 from nautilus.lower.tile.builder import make_tiles
 from nautilus.schedule import Schedule
 from nautilus.schedule.calls import calls_of
+from nautilus.schedule.formula import Formula
 from nautilus.schedule.placed import Placement
 from nautilus.schedule.placement import place_with_repeats
 from nautilus.target import Target
@@ -68,6 +70,7 @@ def _run_passes(
     slopes = approximate(calls, schedule.ranges()) if approximates else {}
     if not schedule.strict:
         contract(calls)
+        reduce_strength(calls)
     memory = GlobalMemory(schedule, args, calls)
     kernels: dict[object, TileKernel] = {x: make_tiles(x, memory.twins, slopes, target) for x in placements}
     for placement in placements:
@@ -155,6 +158,10 @@ def check_arguments(schedule: Schedule, args: Sequence[Tensor]) -> None:
             raise ArgumentError(f"{tensor.name} is {role}, but is missing from the kernel's arguments.")
 
 
+def _multiplies_float8(formula: Formula) -> bool:
+    return sum(load.dtype in dtypes.FLOAT8 for load in formula.loads) > 1
+
+
 def _freedoms(schedule: Schedule, placements: Sequence[Placement]) -> tuple[str, ...]:
     taken = dict(schedule.freedoms)
     stages = [placed for placement in placements for placed in placement.stages]
@@ -169,6 +176,8 @@ def _freedoms(schedule: Schedule, placements: Sequence[Placement]) -> tuple[str,
             taken[freedoms.APPROXIMATED] = None
         if stage.cooperation and stage.cooperation.tf32:
             taken[freedoms.TF32] = None
+        if stage.cooperation and stage.cooperation.warps and _multiplies_float8(stage.formula):
+            taken[freedoms.FLOAT8_SUMS] = None
     if schedule.strict and taken:
         raise ScheduleError(f"The schedule is strict, but {' and '.join(taken)}.")
     nodes = expr.walk(*(placed.formula.term for placed in stages))

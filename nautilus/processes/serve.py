@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import queue
@@ -18,6 +19,8 @@ from nautilus.processes.child import Crashed
 def serve() -> None:
     if hasattr(os, "nice"):
         os.nice(int(sys.argv[1]))
+    # Lowering makes many short-lived objects, and collecting them took a third of its time.
+    gc.set_threshold(50_000)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not mix with the answers
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -24,7 +24,14 @@ from nautilus.reference.places import PIECE, Places
 from nautilus.reference.ranks import by_rank
 from nautilus.reference.recurrences import step_by_step
 from nautilus.reference.semantics import OPERATORS, Value
-from nautilus.reference.sums import Freedoms, SumError, can_contract, contract, operands_of
+from nautilus.reference.sums import (
+    Freedoms,
+    SumError,
+    can_contract,
+    contract,
+    crosses_masked_rows,
+    operands_of,
+)
 from nautilus.reference.tolerance import (
     Approximation,
     cast_error,
@@ -229,9 +236,11 @@ class _Evaluator:
 
     def _sum(self, reduction: Reduce, places: Places) -> Approximation:
         operands = operands_of(reduction)
-        return self._sum_of_products(
-            reduction, operands if len(operands) > 1 else [_masked_term(reduction)], places
-        )
+        parts = operands if len(operands) > 1 else [_masked_term(reduction)]
+        total, error = self._sum_of_products(reduction, parts, places)
+        if self.freedoms and np.isnan(total).any() and crosses_masked_rows(reduction):
+            error = np.where(np.isnan(total), np.inf, error)
+        return Approximation(total, error)
 
     def _sum_of_products(self, reduction: Reduce, parts: list[Expr], places: Places) -> Approximation:
         total = np.zeros((), held_type(reduction.dtype))

@@ -32,6 +32,10 @@ def landmarks(program: Program) -> dict[Tensor, tuple[Number, ...]]:
             for tensor, point in _solve(side, value):
                 found[tensor].append(point)
                 thresholds[tensor] += [point] * (is_threshold and math.isfinite(point))
+    factors = repeated_factors(program)
+    for stage in (x for x in program.stages if x.carried and factors.intersection(x.operands)):
+        for tensor in (x for x in stage.operands if isinstance(x, Input)):
+            found[tensor].append(0 if tensor in factors else 1)  # it starts afresh, from an exact state
     for tensor, points in thresholds.items():
         found[tensor] += [(low + high) / 2 for low, high in itertools.pairwise(sorted(points))]
         found[tensor] += [near for point in points for near in _beside(point, tensor.dtype)]
@@ -113,6 +117,20 @@ def repeated_factors(program: Program) -> set[Tensor]:
                 found.update(load.source for load in loads(*others) if isinstance(load.source, Input))
             carrying.add(node)
     return found
+
+
+def score_factors(program: Program) -> set[Tensor]:
+    """The float inputs whose products are summed into a softmax's scores, as queries and keys are."""
+    nodes, found = list(program.nodes()), set[Tensor]()
+    has_exp = any(isinstance(node, Op) and node.name in ("exp", "exp2") for node in nodes)
+    scores = [node.term for node in nodes if has_exp and isinstance(node, Reduce) and node.kind == "max"]
+    for score in scores:
+        if sums := [node.term for node in walk(score) if isinstance(node, Reduce)]:
+            found.update(x.source for x in loads(*sums) if isinstance(x.source, Input))
+        else:
+            stages = (x.source for x in loads(score) if isinstance(x.source, Compute))
+            scores += {stage.body for stage in stages}.difference(scores)
+    return {tensor for tensor in found if tensor.dtype in dtypes.FLOATS}
 
 
 def _turning_points(node: Expr) -> Iterator[tuple[Expr, Number, bool]]:

@@ -30,6 +30,7 @@ from nautilus.reference.landmarks import (
     landmarks,
     offset_slopes,
     repeated_factors,
+    score_factors,
     subscript_extents,
 )
 from nautilus.reference.semantics import Value
@@ -52,7 +53,7 @@ _KINDS = (
     _Kind("borderline", has_landmarks=True),
     _Kind("negative", sign=-1),
     _Kind("large", exponent=6, saturation=0.0),
-    _Kind("small", exponent=-10),
+    _SMALL := _Kind("small", exponent=-10),
     _Kind("large positive", sign=1, exponent=6, saturation=0.0, reduction="min"),
     _CROWDED := _Kind("crowded", reduction="scatter"),  # most updates go to the same few elements
 )
@@ -60,10 +61,11 @@ _TARGETED, _MOST_TARGETED = _Kind("targeted", saturation=0.25), 4
 
 # Up to where a function responds to its argument, and how many times as far it is of any use to go.
 _RESPONSIVE = {"sigmoid": 4, "tanh": 2, "erf": 1.5, "exp": 8, "exp2": 12, "sin": 32, "cos": 32}
-_RESPONSIVE |= {"expm1": 8, "sinh": 8, "cosh": 8, "tan": 32, "asin": 1, "acos": 1}
+_RESPONSIVE |= {"expm1": 8, "sinh": 8, "cosh": 8, "tan": 32, "asin": 1, "acos": 1, "erfc": 3}
 _TOO_FAR = 64
 # A softmax hides a wrong maximum until it is this far off, so that an exponential vanishes or overflows.
 _VANISHING = 120
+_CAPPED = 45  # scores under a tanh may get no further, which still shows a maximum of the wrong sign
 _FAINT = {"float16": 2.0**-12, "bfloat16": 2.0**-100, "float32": 2.0**-100, "float64": 2.0**-1000}
 _FAINT |= {"float8_e4m3fn": 2.0**-6, "float8_e5m2": 2.0**-12}
 _EXPONENTS = {"float16": (-10, 12), "bfloat16": (-100, 100), "float32": (-100, 100), "float64": (-900, 900)}
@@ -76,7 +78,7 @@ _MOVES = [  # a new sign or None, and a step of the exponent
 _MOST_BYTES, _MOST_WORK = 2**33, 5e8  # at the largest sizes that are tried
 _LONGEST_STRAY_ROW = 4096
 _ENOUGH = 1 / 8  # of a value's draws, for a goal to be met
-_STRAY_SHARE, _LANDMARK_SHARE = 1 / 32, 1 / 2
+_STRAY_SHARE, _LANDMARK_SHARE, _ZERO_SHARE = 1 / 32, 1 / 2, 7 / 8
 _MOST_MOVES, _EFFORT = 12, 20_000  # the effort of one move is candidates times nodes
 
 
@@ -158,6 +160,7 @@ class _Chooser:
         self.subscripts = endless_bounds(program) | subscript_extents(program)
         self.compared = compared_extents(program)
         self.slopes, self.factors = offset_slopes(program), repeated_factors(program)
+        self.score_factors = score_factors(program)
         nodes = sum(1 for tensor in program.tensors if isinstance(tensor, Compute) for _ in walk(tensor.body))
         self.most_candidates = max(_EFFORT // max(nodes, 1), 16)
         self.samples: list[SampleInputs] = []
@@ -215,6 +218,8 @@ class _Chooser:
         seed = hash((self.seed, len(self.samples), position)) % 2**32
         marks = self.landmarks.get(tensor, ()) if kind.has_landmarks else ()
         share = _LANDMARK_SHARE * bool(marks)
+        if kind is _SMALL and tensor in self.score_factors:  # so that some maxima are 0, as under padding
+            marks, share = (0.0,), _ZERO_SHARE
         if tensor.dtype in dtypes.FLOATS:
             top = min(3 * 2.0**exponent, 1.0625 if tensor in self.factors else math.inf)
             return Recipe(seed, -top * (sign <= 0), top * (sign >= 0), marks, share)
@@ -278,8 +283,7 @@ def _assess(
 ) -> tuple[Value, Value]:
     """For each of `count` candidates: what is amiss with it, and how far, from 0 to 1, it meets each goal."""
     outputs = {tensor.body for tensor in program.results}
-    nodes = program.nodes()
-    has_exp = any(isinstance(node, Op) and node.name in ("exp", "exp2") for node in nodes)
+    functions = {node.name for node in program.nodes() if isinstance(node, Op)}
     harm, goals = np.zeros(count), []
     for node, value, operands in forecast(program, inputs):
         if isinstance(node, Op) and node.name in _RESPONSIVE:
@@ -289,11 +293,11 @@ def _assess(
         if node in outputs and node.dtype in dtypes.FLOATS:
             harm += 4 * _share(np.isnan(value)) + _share(np.isinf(value))
             harm += 2 * saturation * np.maximum(_share(np.abs(value) < _FAINT[node.dtype]) - 0.6, 0)
-        goals += [np.broadcast_to(share, count) for share in _goals(node, value, operands, has_exp)]
+        goals += [np.broadcast_to(share, count) for share in _goals(node, value, operands, functions)]
     return harm, np.minimum(np.reshape(goals, (-1, count)) / _ENOUGH, 1)
 
 
-def _goals(node: Expr, value: Value, operands: list[Value], has_exp: bool) -> list[Value]:
+def _goals(node: Expr, value: Value, operands: list[Value], functions: set[str]) -> list[Value]:
     """For each thing that should happen at `node` in some sample, the share of draws in which it does."""
     match node:
         case Op("lt" | "le" | "max" | "min"):
@@ -308,7 +312,8 @@ def _goals(node: Expr, value: Value, operands: list[Value], has_exp: bool) -> li
             return [_share((size > 0.5) & (size < _RESPONSIVE[name]))]
         case Reduce("max" | "min") if node.dtype in dtypes.FLOATS:  # a zero that leaks in must be able to win
             best = value if node.kind == "max" else -value
-            return [_share(best < 0), *[_share(best < -_VANISHING), _share(best > 16 * _VANISHING)] * has_exp]
+            far = [best < -_VANISHING, best > 16 * _VANISHING, *[best < -_CAPPED] * ("tanh" in functions)]
+            return [_share(x) for x in (best < 0, *far * bool(functions & {"exp", "exp2"}))]
     return _sides(value, ~value) if node.dtype == "bool" else []
 
 

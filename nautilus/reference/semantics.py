@@ -24,8 +24,8 @@ def _power(base: Value, exponent: Value) -> Value:
     return np.power(base, exponent if base.dtype.kind == "f" else np.maximum(exponent, 0))
 
 
-def _erf(x: Value) -> Value:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)[()]
+def _each(function: Callable[[float], float]) -> Callable[[Value], Value]:
+    return lambda x: np.asarray(np.frompyfunc(function, 1, 1)(x), x.dtype)[()]
 
 
 def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
@@ -44,10 +44,9 @@ def _uniform(seed: Value, n: Value) -> Value:
     return (first >> 8).astype(np.float32) * np.float32(2**-24)
 
 
-def _fast_exp2(x: Value) -> Value:
-    """Flushes a subnormal result to zero, as the GPU does. The GPU's last two bits may differ."""
-    power = np.exp2(x)
-    return power * (power >= np.finfo(np.float32).tiny)
+def _flushed(x: Value) -> Value:
+    """A subnormal value as zero, as the GPU's approximations take it. Their last two bits may differ."""
+    return x * (np.abs(x) >= np.finfo(np.float32).tiny)
 
 
 def round_tf32(x: Value, ties_to_even: bool = False) -> Value:
@@ -137,12 +136,14 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "trunc": np.trunc,
     "uniform": _uniform,
     "tanh": np.tanh,
-    "erf": _erf,
+    "erf": _each(math.erf),
+    "erfc": _each(math.erfc),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "floor": np.floor,
     "ceil": np.ceil,
-    "fast_exp2": _fast_exp2,
-    "fast_reciprocal": lambda x: 1 / x,
+    "fast_exp2": lambda x: _flushed(np.exp2(x)),
+    "fast_rsqrt": lambda x: 1 / np.sqrt(_flushed(x)),
+    "fast_reciprocal": lambda x: _flushed(1 / _flushed(x)),
     "fast_tanh2": lambda x: np.tanh(x * x.dtype.type(math.log(2) / 2)),
     "round_tf32": round_tf32,
     "fma": _fma,

@@ -19,15 +19,18 @@ from nautilus.ir.expr import (
     count_factors,
     loads,
     op,
+    walk,
 )
 from nautilus.ir.node import Expr
-from nautilus.ir.tensor import Compute
+from nautilus.ir.tensor import Compute, in_order
 from nautilus.reference.semantics import Value
 from nautilus.reference.tolerance import ROUNDOFF, Approximation, magnitude, within_type
 
 _FLOAT16_UNDERFLOW = 2.0**-25  # the error of rounding a number too small for all of its bits
 _MOST_FACTORS = 16
+_LEAST_SCALE = 2.0**-20  # that may leave a sum, whose partial sums then overflow so much earlier
 _WORST_CASE_TERMS = 256
+_FLOAT8_UNIT, _FLOAT8_STRETCH = 2.0**-13, 128  # tensor cores cut each term so, within runs of so many
 _FAINT = 8  # roundoffs of the sum
 _DEVIATIONS = 4  # in units that are each at least 1.7 standard deviations
 
@@ -55,9 +58,12 @@ class _MatrixUnits:
     @classmethod
     def for_product(cls, parts: list[Expr], freedoms: Freedoms, feeds_only_halves: bool) -> "_MatrixUnits":
         halves = [half for part in parts if (half := _half_type(part))]
+        halves = halves or ["bfloat16" for part in parts if _byte_type(part) in dtypes.FLOAT8]
         is_pair = len(parts) == 2
         tf32_sides = (2 - len(halves) if is_pair else 2) * freedoms.tf32
-        are_stored = is_pair and all(_half_type(part) or _is_input(part) for part in parts)
+        are_stored = is_pair and all(
+            _half_type(part) or _is_input(part) or _byte_type(part) in dtypes.FLOAT8 for part in parts
+        )
         if feeds_only_halves and (scaled := [x for x in parts if _is_rounded_product(x)]):
             narrowed = max(halves, key=ROUNDOFF.__getitem__)
             return cls(True, narrowed, len(scaled) + 1, narrowed == "float16", rounds_again=True)
@@ -102,6 +108,29 @@ def operands_of(reduction: Reduce) -> list[Expr]:
     return merged
 
 
+def crosses_masked_rows(reduction: Reduce) -> bool:
+    """Whether it sums the weights of several rows of a softmax with scores of -inf, as a gradient does.
+
+    Those scores may be skipped, so a row that is NaN need not reach the sum.
+    """
+    parts = [(reduction.term, frozenset(reduction.axes))]
+    for part, summed in parts:
+        for node in walk(part):
+            match node:
+                case Op("exp" | "exp2", (Op("sub", (score, top)),)) if top.vars & summed and _has_mask(score):
+                    return True
+                case Load(Compute() as stage, indices) if not isinstance(stage.body, Reduce):
+                    own = frozenset(x for x, at in zip(stage.axis, indices, strict=True) if at.vars & summed)
+                    parts += [(stage.body, own)] * bool(own and (stage.body, own) not in parts)
+    return False
+
+
+def _has_mask(score: Expr) -> bool:
+    stages = in_order(x.source for x in loads(score) if isinstance(x.source, Compute))
+    nodes = walk(score, *(stage.body for stage in stages if isinstance(stage, Compute)))
+    return any(constant_value(node) == -math.inf for node in nodes)
+
+
 def can_contract(operands: list[Approximation]) -> bool:
     """Not with an infinity, whose terms may differ in sign; nor with a NaN that a zero of a mask may hide."""
     return all(
@@ -137,9 +166,15 @@ class SumError:
         self.chain = min(self.count, freedoms.longest_chain)
         parts = _fused_factors(reduction.term)
         self.factor_count = max(len(parts), 1)
+        self.scale = 1.0 if freedoms.strict else max(math.prod(map(_shrinking, parts)), _LEAST_SCALE)
         self.units = _MatrixUnits()
         if self.dtype == "float32" and len(parts) > 1 and not freedoms.strict:
             self.units = _MatrixUnits.for_product(parts, freedoms, feeds_only_halves)
+        kinds = (
+            [_byte_type(part) for part in parts] if self.dtype == "float32" and not freedoms.strict else []
+        )
+        self.on_float8 = sum(kind in dtypes.FLOAT8 for kind in kinds) > 1
+        self.is_cut_short = self.units.possible or sum(map(bool, kinds)) > 1
         self.sides: dict[int, tuple[Value, Value]] = {}  # an operand's peak, and the sum without that operand
         self.alike_factors = 0.0  # like `repeats`, for the rounded operand that repeats most
         self.inherited: Value = 0.0
@@ -160,6 +195,8 @@ class SumError:
             self.magnitudes = self.magnitudes + contract(sizes, lengths, rank)
             sizes = [_with_rank(size, len(lengths) + rank) for size in sizes]
             self._count_faint_terms(sizes, lengths)
+            if self.units.narrowed or self.on_float8:
+                self.squares = self.squares + contract([size * size for size in sizes], lengths, rank)
             if self.units.narrowed:
                 self._note_rounded_operands(sizes, lengths, rank)
             shares = [_repeated_share(size, lengths) for size in sizes]
@@ -167,7 +204,6 @@ class SumError:
 
     def _note_rounded_operands(self, sizes: list[Value], lengths: tuple[int, ...], rank: int) -> None:
         assert self.units.narrowed
-        self.squares = self.squares + contract([size * size for size in sizes], lengths, rank)
         narrow = dtypes.to_numpy(self.units.narrowed)
         # A kernel may round a side before it scales it, so take each at the scale of its largest value.
         peaks = [size.max(axis=tuple(range(len(lengths)))) for size in sizes]
@@ -201,16 +237,23 @@ class SumError:
         one_way = alike + self.faint + n * roundoff
         roundings = np.minimum(n, _WORST_CASE_TERMS + _DEVIATIONS * math.sqrt(n) + one_way * n)
         relative = (roundings + 4 * (self.factor_count - 1)) * roundoff
-        if self.units.possible:  # tensor cores do not round as they add, but cut bits off
+        if self.is_cut_short:  # tensor cores do not round as they add, but cut bits off
             relative += (n / 3 + 16) * roundoff
         error = self.inherited + relative * self.magnitudes
+        if self.on_float8:
+            # A term loses up to a unit of its run's largest term or sum so far. Their signs mostly differ.
+            runs = max(self.count / _FLOAT8_STRETCH, 4)
+            largest = np.minimum(self.magnitudes, (magnitude(total) + np.sqrt(runs * self.squares)) / 2)
+            error = error + (min(self.count, _FLOAT8_STRETCH) + 8) * _FLOAT8_UNIT * largest
         if self.units.narrowed:
             bias = math.sqrt(self.alike_factors / max(self.count, 1)) * self.magnitudes
             likely = np.minimum(self.magnitudes, _DEVIATIONS * np.sqrt(self.squares) + _DEVIATIONS * bias)
             error = error + self.units.rounded_sides * ROUNDOFF[self.units.narrowed] * likely
             peaks = ((peak + self.units.rounds_again, rest) for peak, rest in self.sides.values())
             error = error + _FLOAT16_UNDERFLOW * sum(peak * rest for peak, rest in peaks)
-        return within_type(self.magnitudes, np.where(np.isnan(error), np.inf, error), self.dtype)
+        room = float(np.finfo(self.dtype).max) * self.scale
+        is_unknown = np.isnan(error) | (self.magnitudes + error > room)
+        return within_type(self.magnitudes, np.where(is_unknown, np.inf, error), self.dtype)
 
 
 def _fused_factors(term: Expr) -> list[Expr]:
@@ -221,6 +264,14 @@ def _fused_factors(term: Expr) -> list[Expr]:
         parts = [factor for part in inlined for factor in factors(part) if not _mask_condition(factor)]
         inlined = [_formula(part) or part for part in parts]
     return parts
+
+
+def _shrinking(factor: Expr) -> float:
+    """Its size if it is a constant below 1, and else 1."""
+    match factor:
+        case Op("div", (one, divisor)) if constant_value(one) == 1:
+            return 1 / max(abs(constant_value(divisor) or 1), 1)
+    return min(abs(constant_value(factor) or 1), 1)
 
 
 def _formula(factor: Expr) -> Expr | None:
@@ -244,6 +295,17 @@ def _half_type(factor: Expr) -> str | None:
             types = {_half_type(choice) for choice in choices if constant_value(choice) != 0}
             return types.pop() if len(types) == 1 else None
     return None
+
+
+@lru_cache(maxsize=1024)
+def _byte_type(factor: Expr) -> str | None:
+    """The 8-bit type from which it is converted, or from which the values that it chooses among are."""
+    if dtypes.size_of(factor.dtype) == 1 or factor.dtype in dtypes.INTEGERS:
+        return factor.dtype
+    match factor:
+        case Op("where", (_, *choices)):
+            return next(filter(None, map(_byte_type, choices)), None)
+    return _byte_type(inner) if (inner := _viewed(factor)) else None
 
 
 def _is_rounded_product(factor: Expr) -> bool:

@@ -33,6 +33,7 @@ _FUNCTION_ERRORS = {
     "sqrt": (8, 0),
     "rsqrt": (8, 0),
     "erf": (16, 0),
+    "erfc": (16, 0),
     "tanh": (16, 0),
     **dict.fromkeys(("expm1", "log1p", "tan", "asin", "acos", "atan", "sinh", "cosh"), (16, 0)),
     **dict.fromkeys(ROUNDINGS, (0, 0)),

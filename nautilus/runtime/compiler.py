@@ -19,6 +19,7 @@ INSTALL_WHEELS = (
 )
 # With its cache on, NVRTC leaves out the report of ptxas. Older releases have neither cache nor switch.
 _FIRST_WITH_CACHE = (12, 9)
+_THREADS = 8  # that compile a kernel's functions side by side
 _REPORT = re.compile(
     r"Compiling entry function '(?P<symbol>\w+)'.*?Function properties for (?P=symbol)\b.*?"
     r"(?P<stack>\d+) bytes stack frame, (?P<spilled>\d+) bytes spill stores.*?Used (?P<registers>\d+) reg",
@@ -75,6 +76,7 @@ def compile_source(text: str, target: Target) -> Compiled:
     if version is None:
         raise CompileError("The CUDA compiler, NVRTC, is not installed.", INSTALL_WHEELS)
     options = [f"--gpu-architecture={target.architecture}", "--std=c++17", "--ptxas-options=-v"]
+    options.append(f"--split-compile={_THREADS}")
     if version >= _FIRST_WITH_CACHE:
         options.append("--no-cache")
 

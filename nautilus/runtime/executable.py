@@ -96,6 +96,8 @@ def _missing_for(step: Statement, gpu: Target) -> str | None:
     match step:
         case Copy(asynchronous=True) if not gpu.has_async_copy:
             return "asynchronous copies"
+        case instructions.Mma(_, a) if MMA.is_on(gpu) and not MMA.form(a.dtype).is_on(gpu):
+            return f"tensor cores for {a.dtype}"
         case instructions.LoadMatrices() | instructions.Mma():
             return None if MMA.is_on(gpu) else "tensor cores of the kind that Ampere brought"
         case instructions.StoreMatrices():

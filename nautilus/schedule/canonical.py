@@ -30,6 +30,7 @@ class _Slot:
     name: str
     shape: tuple[int, ...]
     dtype: str
+    unpadded: tuple[int, ...] | None = None
 
 
 def form_of(roots: Iterable[StageRecord], is_inside: Callable[[int, StageRecord], bool]) -> Form:
@@ -48,7 +49,7 @@ def form_of(roots: Iterable[StageRecord], is_inside: Callable[[int, StageRecord]
             if tensor not in slots:
                 if (source := schedule.producer(tensor)) and is_inside(len(slots), source):
                     stages.append(source)
-                slots[tensor] = _Slot(f"t{len(slots)}", tensor.shape, tensor.dtype)
+                slots[tensor] = _Slot(f"t{len(slots)}", tensor.shape, tensor.dtype, tensor.unpadded)
         own, known = schedule.ranges().remembered(stage.tensor, formula, _described)
         read = (slots[tensor] for tensor in dict.fromkeys(schedule.tensor(x.source) for x in formula.loads))
         key.append((own, known, stage.compared, slots[stage.tensor], _store_of(stage), *read))

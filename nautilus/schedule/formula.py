@@ -143,6 +143,7 @@ class NewStage(Protocol):
     def __call__(self, role: str, formula: Formula, shape: Sequence[int] | None = None) -> Compute: ...
 
 
-def element_of(tensor: Compute, *subscripts: IndexLike) -> Load:
-    """By default, at the tensor's own axes."""
-    return Load(tensor, tuple(map(index, subscripts or tensor.axis)))
+def element_of(tensor: Tensor, *subscripts: IndexLike) -> Load:
+    """By default, at a stage's own axes."""
+    own = tensor.axis if isinstance(tensor, Compute) else ()
+    return Load(tensor, tuple(map(index, subscripts or own)))

@@ -71,6 +71,8 @@ def _stage_lines(launch: Placement, placed: Placed, depth: int) -> Iterator[Nest
         depth += 1
         for guest in launch.guests(placed, loop):
             yield from _stage_lines(launch, guest, depth)
+    if stage.promotion:
+        note += f"{',' if note else '  #'} promoted after each {stage.promotion.loop or 'tile'}"
     if placed.repair:
         note += f"{',' if note else '  #'} repaired when {placed.repair.read.source.name} changes"
     *definitions, statement = _statements(stage, stage.written_out)
@@ -114,6 +116,8 @@ def _sharing(stage: StageRecord) -> str:
 def _storage_remarks(stage: StageRecord) -> Iterator[str]:
     if stage.storage_order:
         yield f"stored as [{', '.join(stage.axis[axis].name for axis in stage.storage_order)}]"
+    for dimension, (extent, _) in stage.widths.items():
+        yield f"{stage.axis[dimension].name} widened to {extent}"
     if stage.row_padding:
         yield f"rows padded by {stage.row_padding}"
     if stage.swizzle_bytes != 0:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import MOST_FACTORS, TRUE, Load, Op, all_of, at_most, count_factors, less, op
-from nautilus.ir.index import Computed, Index, Var
+from nautilus.ir.index import Computed, Index, Quotient, Var
 from nautilus.ir.node import Expr
 from nautilus.ir.ragged import Stretch
 from nautilus.ir.tensor import Tensor
@@ -134,7 +134,7 @@ def has_terms(formula: Formula) -> Expr | None:
     condition = formula.where
     for axis in formula.reduce_axes:
         lower, upper, rest = expr.bounds_on(axis, condition)
-        if not all(axis not in part.vars or _is_length(part, axis) for part in rest):
+        if not all(axis not in part.vars or is_length(part, axis) for part in rest):
             if not all(axis not in part.vars or Stretch.of(axis, part) for part in rest):
                 return None
             stretch = Stretch.of(axis, all_of(rest))
@@ -146,11 +146,13 @@ def has_terms(formula: Formula) -> Expr | None:
     return condition
 
 
-def _is_length(condition: Expr, axis: Var) -> bool:
+def is_length(condition: Expr, axis: Var) -> bool:
     """As `j < n[b]` is, which holds for the first `j` if it holds for any."""
     match condition:
         case Op("lt" | "le", (Index() as place, length)):
-            return axis not in (place - axis).vars | length.vars
+            moving = [term for term in place.terms if axis in term[0].vars]
+            rising = [x.operand.atom if isinstance(x, Quotient) else x for x, weight in moving if weight > 0]
+            return rising == [axis] * max(len(moving), 1) and axis not in length.vars
     return False
 
 

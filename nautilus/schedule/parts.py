@@ -15,16 +15,18 @@ from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Compute, Tensor
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import below
-from nautilus.schedule.pieces import is_at
+from nautilus.schedule.regrouping import derived_axis
 from nautilus.schedule.repairs import Repair
+from nautilus.schedule.unnesting import is_at
 
 
-def partial(formula: Formula, part: Var, span: int) -> Formula:
-    """The reduction over one part of its axis, with the part as its first axis."""
+def partial(formula: Formula, part: Var, span: int, run: int | None = None) -> Formula:
+    """The reduction over one part of its axis, with the part as its first axis. Parts take `run` in turn."""
     (axis,) = formula.reduce_axes
-    inner = Var(axis.name, span)
-    shifted = formula.at({axis: part * span + inner})
-    where = all_of([below(part * span + inner, axis.extent), shifted.where])
+    inner = derived_axis(axis, axis.name, span).plain
+    place = part * run + inner + inner // run * (run * (part.extent - 1)) if run else part * span + inner
+    shifted = formula.at({axis: place})
+    where = all_of([below(place, axis.extent), shifted.where])
     return replace(shifted, axes=(part, *formula.axes), reduce_axes=(inner,), where=where)
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from nautilus.errors import ScheduleError
+from nautilus.ir import expr
 from nautilus.ir.index import Index, Var
 from nautilus.ir.layout import Layout, ThreadVar
 from nautilus.ir.node import Expr
+from nautilus.ir.ordering import after_their_needs
 from nautilus.ir.origin import Origin
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
@@ -74,7 +76,8 @@ class Placement:
     def reads(self) -> list[Tensor]:
         """Of global memory, by the formulas: an edge or a mask may leave the code with fewer."""
         stages = [placed.stage for placed in self.stages]
-        read = (x.schedule.tensor(load.source) for x in stages for load in x.written_out.loads)
+        read = [x.schedule.tensor(load.source) for x in stages for load in x.written_out.loads]
+        read += [x for stage in stages if stage.formula.as_written for x in _read_again(stage)]
         return [x for x in dict.fromkeys(read) if not any(x is stage.tensor for stage in stages)]
 
     @property
@@ -93,6 +96,23 @@ class Placement:
             return Var(loop.name, extent)
         dimension = THREAD_UNITS.index(loop.unit)
         return self.thread_vars.setdefault((dimension, extent), ThreadVar(loop.name, extent, dimension))
+
+
+def _read_again(stage: StageRecord) -> list[Tensor]:
+    """What a sum reads if it is taken again as written, which computes all that is not stored."""
+    schedule = stage.schedule
+
+    def sources(tensor: Tensor) -> list[Tensor]:
+        own = schedule.producer(tensor)
+        if not own or not (own is stage or own.inlined or own.scope != "global"):
+            return []
+        reads = expr.loads(own.formula.as_written or own.formula.term, own.formula.where)
+        return [schedule.tensor(read.source) for read in reads]
+
+    reached = after_their_needs([schedule.tensor(stage)], sources)
+    return [
+        x for x in reached if not ((own := schedule.producer(x)) and (own.inlined or own.scope != "global"))
+    ]
 
 
 def refusal(stage: StageRecord, cause: str, remedy: str = "", loop: Loop | None = None) -> ScheduleError:

@@ -24,7 +24,7 @@ from nautilus.schedule.placed import Placed, Placement, refusal
 from nautilus.schedule.placer import Placer
 from nautilus.schedule.provenance import inlined_into
 from nautilus.schedule.record import AnySchedule, StageRecord
-from nautilus.schedule.region import Coordinates, Region, cover
+from nautilus.schedule.region import Coordinates, Region, cover, widened
 from nautilus.schedule.repairs import Repair, find_repair, needed_conditions
 
 
@@ -119,6 +119,11 @@ def _attach(
             return launch, beside
     places = _readers_places(stage, [reader.layout for reader, _ in reads])
     region = cover(accesses, host.enclosing if stage.rolls else enclosing, names, places)
+    for dimension, sizes in stage.widths.items():
+        if stage.scope != "shared" or not (wider := widened(region, dimension, *sizes)):
+            cause = f"{stage.name} cannot be widened: it is no shared tile with an axis of its own for"
+            raise refusal(stage, f"{cause} {stage.axis[dimension]}.")
+        region = wider
     if stage.stored_along is not None and any(map(overlaps, region.coordinates)):
         cause = f"{stage.name} would be stored more than once, since its tiles overlap."
         raise refusal(stage, cause, "Cut the blocks and the outer loops from the outside of each axis.")
@@ -129,8 +134,12 @@ def _first_of_its_blocks(stage: StageRecord, host: Placed, enclosing: tuple[Var,
     """Blocks that differ only in an axis which a stored stage lacks have the same values. One stores them."""
     if stage.stored_along is None:
         return []
-    lacking = (own.axis for own in host.stage.axis if own.axis and own not in stage.stored_along)
-    starts = (unfuse(host.values[axis]).part(lambda atom: atom.vars <= set(enclosing)) for axis in lacking)
+    lacking = (
+        host.values[own.axis] + host.stage.leads.get(own, index(0)).substitute(host.values)
+        for own in host.stage.axis
+        if own.axis and own not in stage.stored_along
+    )
+    starts = (unfuse(value).part(lambda atom: atom.vars <= set(enclosing)) for value in lacking)
     return [expr.equal(start, start.lo) for start in starts if start.terms]
 
 

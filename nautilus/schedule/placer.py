@@ -25,6 +25,9 @@ class Placer:
         self.inner: set[Var] = set()  # the variables of the layout
         self.axes: dict[Index, Var] = {}  # the statement's, by their place
         self.namer = Namer()
+        self.leads = {
+            x.axis: at for x, at in self.stage.leads.items() if x.axis and x in self.stage.tree.roots
+        }
 
     def run(self) -> None:
         placed, stage, region = self.placed, self.stage, self.region
@@ -40,6 +43,8 @@ class Placer:
         if region:
             along = dict(zip(region.axes, placed.position, strict=True))
             coordinates = tuple(at.substitute(along) for at in region.coordinates)
+        if self.leads:
+            coordinates, values = self.started_early(coordinates, values, inside)
         for at, extent in zip(coordinates, stage.shape, strict=True):
             placed.in_tensor += [bound for bound in (at_most(0, at), below(at, extent)) if bound is not TRUE]
         if not region:
@@ -50,6 +55,22 @@ class Placer:
         formula = formula.at(placed.values)
         where = expr.all_of([*inside, formula.where])
         placed.formula = Formula(placed.axes, formula.term, formula.combiner, (), where)
+
+    def started_early(
+        self, coordinates: Coordinates, values: Coordinates, inside: list[Expr]
+    ) -> tuple[Coordinates, Coordinates]:
+        """Moves the aligned axes back by their leads. `inside` gets the bounds of those that reduce."""
+        stage, formula = self.stage, self.formula
+        if stage.rolls or (self.region and not self.leads.keys().isdisjoint(formula.axes)):
+            cause = f"{stage.name} takes its loops from the stage around it, so it cannot align them."
+            raise refusal(stage, cause, "Align that stage.")
+        at = dict(zip(formula.axes + formula.reduce_axes, coordinates + values, strict=True))
+        at |= {axis: at[axis] - lead.substitute(at) for axis, lead in self.leads.items()}
+        for axis in (axis for axis in formula.reduce_axes if axis in self.leads):
+            inside += at_most(0, at[axis]), below(at[axis], axis.extent)
+        coordinates = tuple(at[axis] for axis in formula.axes)
+        self.placed.position = self.placed.position if self.region else coordinates
+        return coordinates, tuple(at[axis] for axis in formula.reduce_axes)
 
     def follow_region(self, region: Region) -> tuple[Coordinates, list[Expr]]:
         """A stage whose loops were left alone works on its whole tile at once."""
@@ -72,7 +93,8 @@ class Placer:
         assert host
         stretch = cover([(host.values[host.stage.formula.reduce_axes[0]],)], placed.enclosing, [own.name])
         (value,), length = stretch.coordinates, stretch.size
-        apart = all(weight % length == 0 for atom, weight in value.terms if atom not in stretch.axes)
+        turns = {host.vars[loop] for loop in host.serial}
+        apart = all(weight % length == 0 for atom, weight in value.terms if not atom.vars.isdisjoint(turns))
         only_reduces = all(loop.reduces or not host.vars[loop].hi for loop in host.serial)
         if not (apart and only_reduces and stage.loops_are_untouched and stage.scope == "local"):
             cause = (
@@ -81,12 +103,13 @@ class Placer:
             )
             raise refusal(stage, cause)
         placed.axes, placed.reduced = self.region.axes + stretch.axes, frozenset(stretch.axes)
-        return (value,), [below(value, own.extent)]
+        return (value,), [at_most(0, value), below(value, own.extent)]
 
     def follow_loops(self) -> tuple[Coordinates, list[Expr]]:
         """Returns the values of the reduction's axes, and the conditions that keep them in range."""
         placed, stage, region = self.placed, self.stage, self.region
-        extents = [axis.extent for axis in self.formula.axes + self.formula.reduce_axes]
+        axes = self.formula.axes + self.formula.reduce_axes
+        extents = [axis.extent + self.leads.get(axis, index(0)).hi for axis in axes]
         if region:
             walked = map(region.walks, range(len(stage.axis)))
             extents[: len(stage.axis)] = [prod(var.extent for var in digits) for digits in walked]
@@ -102,7 +125,9 @@ class Placer:
         if region:
             position, names = region.position(position), [axis.name for axis in region.axes]
         placed.position = tuple(map(self.in_axes, position, names))
-        overshoots = resolved.overshoots.items()
+        overshoots = [
+            (loop, bound) for loop, bound in resolved.overshoots.items() if loop.axis not in self.leads
+        ]
         placed.in_tile += [self.condition(bound, loop) for loop, bound in overshoots if not loop.reduces]
         spatial = set(self.axes.values())
         values = tuple(self.in_axes(resolved.values[loop], loop.name) for loop in stage.reduce_axis)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeVar
 
+from nautilus.ir import expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.record import ScheduleRecord, StageRecord
 from nautilus.schedule.uses import in_place_order
@@ -36,7 +37,8 @@ def inlined_into(schedule: ScheduleRecord[S]) -> dict[S, list[S]]:
     read: dict[S, set[S]] = {}  # the inlined stages that each reads now, at any depth
     named: dict[Tensor, set[S]] = {}  # and those that each formula of the program reads
     for stage in schedule.stages:
-        now = _among(inlined, (load.source for load in stage.formula.loads))
+        again = expr.loads(stage.formula.as_written) if stage.formula.as_written else ()
+        now = _among(inlined, (load.source for load in (*stage.formula.loads, *again)))
         read[stage] = now.union(*(read[each] for each in now))
         first = _among(inlined, stage.stem.operands)
         named[stage.stem] = first.union(*(read.get(each, ()) for each in first))

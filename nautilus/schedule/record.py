@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, Generic, Self, TypeVar
 
 from nautilus.errors import ScheduleError
-from nautilus.ir.expr import TRUE, Load
+from nautilus.ir import expr
+from nautilus.ir.expr import TRUE, Load, Op
 from nautilus.ir.index import Index, Var, index
 from nautilus.ir.names import Namer, identifier
 from nautilus.ir.node import Expr
@@ -23,6 +24,7 @@ from nautilus.ir.tensor import Compute, Tensor
 from nautilus.schedule.arguments import none_named, one_of
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import THREAD_UNITS, Loop, LoopTree, listed
+from nautilus.schedule.pieces import Cut, rejoined
 from nautilus.schedule.ranges import Ranges
 from nautilus.schedule.trace import Step
 from nautilus.schedule.uses import Formulas, Uses, in_place_order, with_stages
@@ -40,8 +42,15 @@ class Cooperation:
     threads: int | None = None
     width: int | None = None
     instruction: str | None = None  # a matrix instruction, or "tma"
-    warps: tuple[int, int] | None = None
+    warps: tuple[int, int, int] | None = None  # that share the rows, the columns and the terms
     tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Promoting:
+    """The tensor cores' sum joins the total after each turn of `loop`, or else of the innermost one."""
+
+    loop: Loop | None = None
 
 
 @dataclass(frozen=True)
@@ -79,15 +88,18 @@ class StageRecord:
         self.repeats: Repeat | None = None
         self.declared_scope = "global"
         self.cooperation: Cooperation | None = None
+        self.promotion: Promoting | None = None
         self.storage_order: tuple[int, ...] | None = None
         self.row_padding = 0
+        self.widths: dict[int, tuple[int, int]] = {}  # by dimension: the least extent, and what divides it
         self.swizzle_bytes: int | None = 0  # None asks for the widest that fits
         self.resident_blocks = 1
         self.persistent_blocks: int | None = None
         self.approximates = False
+        self.leads: dict[Loop, Index] = {}  # how far before its start each aligned axis begins
         self.is_atomic = False
-        self.compared = False  # see Piece
-        self.data_shape = tensor.shape  # past this, a padded copy holds zeros
+        self.compared = False  # see Unnested
+        self.cut: Cut | None = None  # if its first axis counts through the pieces of a value
         self.stored_at: tuple[Index, ...] | None = None  # of a reshaped output: the subscripts of `element`
         self.stored_where: Expr = TRUE  # and the values of its axes that stand for an element
         self.steps: list[int] = []
@@ -164,7 +176,9 @@ class StageRecord:
 
     @property
     def loops_are_untouched(self) -> bool:
-        plain = all(loop.unit is None and loop.mode == "serial" for loop in self.tree.leaves)
+        plain = not self.leads and all(
+            loop.unit is None and loop.mode == "serial" for loop in self.tree.leaves
+        )
         return plain and self.tree.leaves == self.tree.roots and not self.guests()
 
     @property
@@ -175,6 +189,19 @@ class StageRecord:
         unscheduled = not (self.cooperation or self.host or any(loop.steps for loop in self.tree.loops))
         is_short = bool(self.formula.combiner) and self.formula.most_terms <= MAX_INLINED_TERMS
         return is_short and len(reads) == 1 and unscheduled
+
+    @property
+    def copied(self) -> Load | None:
+        """The one read whose bits it holds, wherever a condition on indices does not make it a constant."""
+        formula = self.written_out
+        match formula.term:
+            case Op("where", (condition, read, other)) if not expr.loads(condition, other):
+                pass
+            case read:
+                pass
+        while isinstance(read, Op) and read.name == "cast":
+            (read,) = read.operands
+        return read if isinstance(read, Load) and formula.is_pure and not formula.combiner else None
 
     def guests(self, loop: Loop | None = None) -> list[Self]:
         """The stages that are computed inside this one, or just at `loop`."""
@@ -241,6 +268,8 @@ class StageRecord:
 
     def claim_on(self, loop: Loop) -> str:
         """A sentence on why the loop must stay as it is; empty if it need not."""
+        if self.promotion and self.promotion.loop is loop:
+            return f"{self.name} promotes its sums at {loop}."
         guests = self.guests(loop)
         return self.mark_of(loop) or (f"{guests[0].name} is computed at {loop}." if guests else "")
 
@@ -325,15 +354,20 @@ class ScheduleRecord(Generic[S]):
     def expanded(self, through_tiles: bool = False) -> dict[S, Formula]:
         """The formula of each stage that is not inlined, with the inlined ones written into it.
 
-        `through_tiles` treats the elementwise stages that are computed on the chip as inlined too.
+        `through_tiles` treats the elementwise stages that are computed on the chip as inlined too, and
+        values that they cut into pieces as whole.
         """
         if not through_tiles:
             return dict(self.formulas)
         formulas, inlined = dict[S, Formula](), dict[S, Formula]()
         for stage in self.stages:
-            sources = {x: inlined[x] for x in self.uses.sources(stage.formula) if x in inlined}
+            formula = stage.formula
+            for x in self.uses.sources(formula):
+                if x.cut and x in inlined:
+                    formula = replace(formula, term=rejoined(formula.term, inlined[x], x.tensor, x.cut))
+            sources = {x: inlined[x] for x in self.uses.sources(formula) if x in inlined}
             is_tile = stage.scope != "global" and not stage.formula.combiner and stage.formula.is_pure
-            (inlined if stage.inlined or is_tile else formulas)[stage] = with_stages(stage, sources)
+            (inlined if stage.inlined or is_tile else formulas)[stage] = with_stages(stage, sources, formula)
         return formulas
 
     def ranges(self) -> Ranges:
@@ -347,8 +381,10 @@ class ScheduleRecord(Generic[S]):
         before: StageRecord,
         dtype: str | None = None,
         shape: Sequence[int] | None = None,
+        unpadded: tuple[int, ...] | None = None,
     ) -> S:
         tensor = formula.as_tensor(self._namer(name), dtype, before.tensor.line, shape)
+        tensor = replace(tensor, unpadded=unpadded) if unpadded and unpadded != tensor.shape else tensor
         self._name(tensor, tensor.name)
         place = (*before.place[:-1], len(self.stages), inf)
         stage = self.stage_type(self, tensor.name, tensor, formula, before.stem, place)

@@ -132,7 +132,7 @@ def with_carried(formula: Formula, value: Expr) -> Formula:
     return formula.map(lambda part: expr.replace_nodes(part, {formula.carried[0]: value}))
 
 
-def in_parts(formula: Formula, affine: Affine, span: int, new_stage: NewStage) -> Formula:
+def in_parts(formula: Formula, affine: Affine, span: int, new_stage: NewStage, reduce: bool) -> Formula:
     """The recurrence, started afresh every `span` steps from what a scan over the parts gives."""
     (carried,), combiner = formula.carried, affine.combiner or ""
     (axis,), nothing = carried.vars, expr.identity(combiner, carried.dtype)
@@ -151,17 +151,22 @@ def in_parts(formula: Formula, affine: Affine, span: int, new_stage: NewStage) -
             new_stage(role, Formula(axes, expr.substitute(term, along), combiner, (inner,), inside))
         )
 
-    alone = element_of(new_stage("alone", afresh(nothing)))
-    is_last = op("or", expr.equal(within, span - 1), expr.equal(axis, axis.extent - 1))
-    ends = Put("none", (axis // span, *map(index, rows)), alone, is_last)
-    totals = new_stage("totals", Formula(formula.axes, ends), [own.extent for own in (part, *rows)])
+    def last_of_part() -> Expr:
+        alone = element_of(new_stage("alone", afresh(nothing)))
+        is_last = op("or", expr.equal(within, span - 1), expr.equal(axis, axis.extent - 1))
+        ends = Put("none", (axis // span, *map(index, rows)), alone, is_last)
+        totals = new_stage("totals", Formula(formula.axes, ends), [own.extent for own in (part, *rows)])
+        return element_of(totals, part, *rows)
+
+    is_plain = not affine.scale and affine.keeps is less(0, axis)  # then the order of the steps is no matter
+    step = with_carried(formula, nothing).term
+    total = over_part("totals", step, combiner) if reduce and is_plain else last_of_part()
     scale = affine.scale and over_part("scale", affine.scale, "mul")
     keeps = less(0, part)
     if affine.keeps is not less(0, axis):
         keeps = op(
             "and", keeps, op("lt", index(0), over_part("keeps", expr.cast(affine.keeps, "int32"), "min"))
         )
-    total: Expr = element_of(totals, part, *rows)
     before: Expr = Carried(index(part), -1, carried.dtype)
     if scale:  # in one type, so that this recurrence is affine too
         before, total = Carried(index(part), -1, scale.dtype), expr.cast(total, scale.dtype)

@@ -49,6 +49,25 @@ class Region:
         return tuple(place.substitute(digits) for place in places)
 
 
+def widened(region: Region, dimension: int, extent: int, multiple: int) -> Region | None:
+    """With more of one dimension. None unless one axis of the tile runs through that alone."""
+    at = region.coordinates[dimension]
+    own = [axis for axis in region.axes if axis in at.vars]
+    if len(own) != 1 or own[0] in (at - own[0]).vars or sum(own[0] in x.vars for x in region.coordinates) > 1:
+        return None
+    (old,), lead = own, at.offset % multiple
+    new = Var(old.name, -(-max(extent, old.extent + lead) // multiple) * multiple)
+    return replace(
+        region,
+        axes=tuple(new if axis is old else axis for axis in region.axes),
+        coordinates=tuple(x.substitute({old: new - lead}) for x in region.coordinates),
+        positions={
+            access: tuple(x + lead * (axis is old) for axis, x in zip(region.axes, position, strict=True))
+            for access, position in region.positions.items()
+        },
+    )
+
+
 def cover(
     accesses: Sequence[Coordinates],
     outer: Collection[Var],

@@ -16,7 +16,7 @@ from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.operands import has_terms, masked, without_scale
-from nautilus.schedule.pieces import is_at
+from nautilus.schedule.unnesting import is_at
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ from nautilus.ir.tensor import Compute, Outputs, Tensor, check_tensor_count, dis
 from nautilus.schedule import tvm_hints
 from nautilus.schedule.arguments import one_of
 from nautilus.schedule.nest import nest_lines
-from nautilus.schedule.pieces import pieces
 from nautilus.schedule.primitives import (
     axes,
     caches,
+    expanding,
     hardware,
     loops,
     places,
+    quantized,
     reductions,
     repeats,
     rereading,
@@ -28,6 +29,7 @@ from nautilus.schedule.primitives.balancing import balance
 from nautilus.schedule.primitives.base import primitives_of
 from nautilus.schedule.record import ScheduleRecord, StageRecord
 from nautilus.schedule.trace import Step, read_steps
+from nautilus.schedule.unnesting import unnest
 from nautilus.schedule.uses import Uses, in_place_order
 
 
@@ -39,12 +41,14 @@ class Stage(StageRecord):
     fuse = loops.fuse
     reorder = loops.reorder
     reverse = loops.reverse
+    align = loops.align
     bind = loops.bind
     unroll = loops.unroll
     vectorize = loops.vectorize
     pipeline = hardware.pipeline
     cooperate = hardware.cooperate
     tensorize = hardware.tensorize
+    promote = hardware.promote
     bulk_copy = hardware.bulk_copy
     persist = hardware.persist
     atomic = scatters.atomic
@@ -62,6 +66,7 @@ class Stage(StageRecord):
     transpose = places.transpose
     pad_rows = places.pad_rows
     swizzle = places.swizzle
+    widen = places.widen
 
     if not TYPE_CHECKING:  # or a type checker would accept any name
 
@@ -93,11 +98,11 @@ class Schedule(ScheduleRecord[Stage]):
         for tensor, name in list(self.names.items()):
             if not isinstance(tensor, Compute):
                 continue
-            for piece in pieces(tensor, name, as_written):
-                if piece.tensor is not tensor:
-                    self._name(piece.tensor, self._namer(piece.tensor.name))
-                stage = self._append(piece.tensor, piece.formula, tensor)
-                stage.compared = piece.compared
+            for part in unnest(tensor, name, as_written):
+                if part.tensor is not tensor:
+                    self._name(part.tensor, self._namer(part.tensor.name))
+                stage = self._append(part.tensor, part.formula, tensor)
+                stage.compared = part.compared
                 for loop in stage.tree.roots:
                     loop.name = tensor.axis_names.get(loop.axis.plain, loop.name) if loop.axis else loop.name
 
@@ -120,14 +125,20 @@ class Schedule(ScheduleRecord[Stage]):
 
     cache_read = caches.cache_read
     cache_operands = caches.cache_operands
+    cache_pieces = caches.cache_pieces
+    cache_quantized = quantized.cache_quantized
+    merge_sums = quantized.merge_sums
+    expand = expanding.expand
     cache_common = caches.cache_common
     cache_write = caches.cache_write
     pad = caches.pad
     rfactor = reductions.rfactor
     factor_out = reductions.factor_out
+    recentre = reductions.recentre
     regroup = reductions.regroup
     reshape = axes.reshape
     narrow = axes.narrow
+    pad_terms = axes.pad_terms
     separate = axes.separate
     sum_first = reductions.sum_first
     unround = reductions.unround

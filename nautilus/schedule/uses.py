@@ -125,9 +125,11 @@ def in_place_order(stages: Iterable[S]) -> list[S]:
     return sorted(stages, key=lambda stage: stage.place)
 
 
-def with_stages(stage: S, inlined: Mapping[S, Formula]) -> Formula:
+def with_stages(stage: S, inlined: Mapping[S, Formula], formula: Formula | None = None) -> Formula:
     try:
-        return with_inlined(stage.name, stage.formula, *((x.tensor, own) for x, own in inlined.items()))
+        return with_inlined(
+            stage.name, formula or stage.formula, *((x.tensor, own) for x, own in inlined.items())
+        )
     except LimitError as error:
         steps = (step for source in inlined for step in source.steps)
         raise LimitError.at(steps, error.cause, error.remedy, stage.tensor.line) from None

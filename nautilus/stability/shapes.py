@@ -136,7 +136,9 @@ def _shapes(subject: Subject) -> Iterator[tuple[str, Sizes]]:
         aligned = sizes | {name: -(-sizes[name] // _ALIGNED) * _ALIGNED for name in rigid}
         multiples = sizes | {name: -(-sizes[name] // (n or 1)) * n for name, n in rigid.items()}
         fixed = sizes | {name: n for name, n in rigid.items() if sizes[name] < _PAST_A_GRID}
-        yield kind, next(filter(subject.accepts, (aligned, multiples, fixed)), sizes)
+        fitted = next(filter(subject.accepts, (aligned, multiples, fixed)), sizes)
+        is_all_rounded = all(fitted[name] != size for name, size in sizes.items())
+        yield "aligned" if kind == "unaligned" and is_all_rounded else kind, fitted
 
 
 def _variations(subject: Subject, small: Sizes) -> Iterator[tuple[str, Sizes]]:

@@ -13,13 +13,13 @@ KIB, MIB = 2**10, 2**20
 # fmt: off
 _H100 = Target(
     "h100", "NVIDIA H100 SXM", "cuda", 90, "sm_90a", sm_count=132, clock_ghz=1.98,
-    float32_lanes=128, float64_lanes=64, tensor_lanes=2048, tf32_lanes=1024,
+    float32_lanes=128, float64_lanes=64, tensor_lanes=2048,
     dram_gb_per_s=3352, l2_bytes=50 * MIB, l2_gb_per_s=5600,
     shared_per_sm=228 * KIB, max_warps_per_sm=64, max_blocks_per_sm=32,
 )
 _MI250X = Target(
     "mi250x", "AMD Instinct MI250X, one die", "hip", 0, "gfx90a", sm_count=110, clock_ghz=1.7,
-    float32_lanes=64, float64_lanes=64, tensor_lanes=0, tf32_lanes=0,
+    float32_lanes=64, float64_lanes=64, tensor_lanes=0,
     dram_gb_per_s=1638, l2_bytes=8 * MIB, l2_gb_per_s=3400,
     shared_per_sm=64 * KIB, max_warps_per_sm=32, max_blocks_per_sm=16, registers_per_sm=131072,
     shared_reserved=0, shared_granule=512, max_registers_per_thread=512, warp_size=64,
@@ -29,26 +29,26 @@ _MI250X = Target(
 _TARGETS = (
     Target(
         "t4", "NVIDIA T4", "cuda", 75, "sm_75", sm_count=40, clock_ghz=1.59,
-        float32_lanes=64, float64_lanes=2, tensor_lanes=512, tf32_lanes=0,
+        float32_lanes=64, float64_lanes=2, tensor_lanes=512,
         dram_gb_per_s=320, l2_bytes=4 * MIB, l2_gb_per_s=1250,
         shared_per_sm=64 * KIB, max_warps_per_sm=32, max_blocks_per_sm=16,
         shared_reserved=0, shared_granule=256,
     ),
     Target(
         "a100", "NVIDIA A100 SXM", "cuda", 80, "sm_80", sm_count=108, clock_ghz=1.41,
-        float32_lanes=64, float64_lanes=32, tensor_lanes=1024, tf32_lanes=512,
+        float32_lanes=64, float64_lanes=32, tensor_lanes=1024,
         dram_gb_per_s=2039, l2_bytes=40 * MIB, l2_gb_per_s=4000,
         shared_per_sm=164 * KIB, max_warps_per_sm=64, max_blocks_per_sm=32,
     ),
     Target(
         "rtx3090", "NVIDIA GeForce RTX 3090", "cuda", 86, "sm_86", sm_count=82, clock_ghz=1.695,
-        float32_lanes=128, float64_lanes=2, tensor_lanes=256, tf32_lanes=128,
+        float32_lanes=128, float64_lanes=2, tensor_lanes=256,
         dram_gb_per_s=936, l2_bytes=6 * MIB, l2_gb_per_s=2300,
         shared_per_sm=100 * KIB, max_warps_per_sm=48, max_blocks_per_sm=16,
     ),
     Target(
         "rtx4090", "NVIDIA GeForce RTX 4090", "cuda", 89, "sm_89", sm_count=128, clock_ghz=2.52,
-        float32_lanes=128, float64_lanes=2, tensor_lanes=256, tf32_lanes=128,
+        float32_lanes=128, float64_lanes=2, tensor_lanes=256,
         dram_gb_per_s=1008, l2_bytes=72 * MIB, l2_gb_per_s=5000,
         shared_per_sm=100 * KIB, max_warps_per_sm=48, max_blocks_per_sm=24,
     ),
@@ -56,13 +56,13 @@ _TARGETS = (
     replace(_H100, name="h200", title="NVIDIA H200 SXM", dram_gb_per_s=4800),
     Target(
         "b200", "NVIDIA B200", "cuda", 100, "sm_100", sm_count=148, clock_ghz=1.965,
-        float32_lanes=128, float64_lanes=64, tensor_lanes=4096, tf32_lanes=2048,
+        float32_lanes=128, float64_lanes=64, tensor_lanes=4096,
         dram_gb_per_s=7700, l2_bytes=126 * MIB, l2_gb_per_s=12000,
         shared_per_sm=228 * KIB, max_warps_per_sm=64, max_blocks_per_sm=32,
     ),
     Target(
         "rtx5090", "NVIDIA GeForce RTX 5090", "cuda", 120, "sm_120", sm_count=170, clock_ghz=2.41,
-        float32_lanes=128, float64_lanes=2, tensor_lanes=256, tf32_lanes=128,
+        float32_lanes=128, float64_lanes=2, tensor_lanes=256,
         dram_gb_per_s=1792, l2_bytes=96 * MIB, l2_gb_per_s=8000,
         shared_per_sm=100 * KIB, max_warps_per_sm=48, max_blocks_per_sm=24,
     ),
@@ -115,7 +115,6 @@ def describe(device: Device) -> Target:
         if known.name in name and (known.arch, known.sm_count) == (arch, device.sm_count) and same_memory:
             return known
     relative = min(_CUDA.values(), key=lambda known: abs(known.arch - arch))
-    tensor_lanes = _tensor_lanes(device, relative)
     return replace(
         relative,
         name=f"{name}x{device.sm_count}" if name in _CUDA else name,
@@ -124,8 +123,7 @@ def describe(device: Device) -> Target:
         architecture=relative.architecture if relative.arch == arch else f"sm_{arch}",
         sm_count=device.sm_count,
         clock_ghz=device.clock_khz / 1e6 or relative.clock_ghz,
-        tensor_lanes=tensor_lanes,
-        tf32_lanes=relative.tf32_lanes * tensor_lanes // relative.tensor_lanes,
+        tensor_lanes=_tensor_lanes(device, relative),
         dram_gb_per_s=dram_gb_per_s or relative.dram_gb_per_s,
         l2_bytes=device.l2_bytes,
         l2_gb_per_s=relative.l2_gb_per_s * device.sm_count / relative.sm_count,

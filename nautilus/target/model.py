@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Literal
 
 from nautilus.errors import ArgumentError
+from nautilus.target.matrix_units import MMA
 
 Limiter = Literal["threads", "blocks", "registers", "shared memory"]
 
@@ -37,7 +38,6 @@ class Target:
     float32_lanes: int  # FMAs that an SM starts each cycle
     float64_lanes: int
     tensor_lanes: int  # the same on tensor cores, for 16-bit floats summed in float32
-    tf32_lanes: int
     dram_gb_per_s: float
     l2_bytes: int
     l2_gb_per_s: float  # an estimate: makers do not publish it
@@ -67,12 +67,10 @@ class Target:
 
     def peak_flops(self, dtype: str = "float32", tensor_cores: bool = False) -> float:
         """Operations a second, an FMA counting as two. On tensor cores, float32 means TF32."""
-        if dtype == "float64":
-            lanes = self.float64_lanes
-        elif tensor_cores:
-            lanes = self.tf32_lanes if dtype == "float32" else self.tensor_lanes
-        else:
-            lanes = self.float32_lanes
+        lanes: float = self.float64_lanes if dtype == "float64" else self.float32_lanes
+        if tensor_cores and (form := MMA.find(dtype)):
+            # A T4 has tensor cores for float16, though not those of the table.
+            lanes = form.lanes(self) if form.is_on(self) or form.rate == 1 else 0
         return 2e9 * lanes * self.sm_count * self.clock_ghz
 
     def register_budget(self, threads: int, blocks: int = 1) -> int:

@@ -75,13 +75,12 @@ class CompileWorker:
         estimate = analysis.estimate(module, self._target, registers=true_use)
         use = true_use or [(launch.registers, 0) for launch in estimate.launches]
         launches = []
-        for launch, (registers, spilled) in zip(module.at().launches, use, strict=True):
+        for launch, own, (registers, spilled) in zip(
+            module.at().launches, estimate.launches, use, strict=True
+        ):
             occupancy = self._target.occupancy(launch.threads, registers, launch.shared_bytes).fraction
-            launches.append(
-                LaunchUse(
-                    launch.threads, launch.grid, launch.shared_bytes, int(registers), spilled, occupancy
-                )
-            )
+            shape = launch.threads, launch.grid, launch.shared_bytes
+            launches.append(LaunchUse(*shape, int(registers), spilled, occupancy, float(own.total_us)))
         return Built(float(estimate.time_us), tuple(launches), _digest(module, source), binary)
 
     def samples(self) -> tuple[SampleInputs, ...]:

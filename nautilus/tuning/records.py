@@ -114,6 +114,7 @@ class LaunchUse:
     registers: int
     spilled_bytes: int
     occupancy: Finite  # from 0 to 1
+    estimated_us: Finite = 0  # of all its calls; 0 where a run did not record it
 
 
 @dataclass(frozen=True)

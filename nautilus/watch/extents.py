@@ -19,6 +19,8 @@ from nautilus.watch.forest import Forest
 
 MATRIX_SIDE, WARPGROUP_ROWS = 16, 64  # of the least tile that tensor cores take
 _LONGEST_AXIS, _LONGEST_FUSED = 64, 32
+_BOX_SIDES = 4, 8, 16, 32, 64
+_SPARE_RUN = 4  # the last of a sum's fused axes, such as a convolution's channels
 _SHARED_OUT, _FUSED, _HOSTING, _WALKED = "shared out", "fused", "hosting", "walked"
 
 
@@ -28,16 +30,20 @@ class Scale:
     warp_size: int | None  # None lets sums go without their shuffles
     tall: frozenset[Loop]  # the loops that get a warpgroup's rows
     turns: int  # of a pipeline on tensor cores
+    depth: int = MATRIX_SIDE  # of its tiles
+    is_spare: bool = False  # on tensor cores, one block and short fused axes must do
 
 
 class Extents:
     def __init__(self, forest: Forest, scale: Scale) -> None:
-        self._forest, self._scale = forest, scale
+        self._forest, self.scale = forest, scale
         self._chosen: dict[Loop, int] = {}
         self.keeps_shuffles = False
         for launch in forest.launches:
             for placed in launch.stages:
                 self._choose(placed.stage, on_tensor_cores(launch))
+            if has_halo(launch):
+                self._choose_box(launch)
             if scale.warp_size:
                 self._keep_shuffles(launch, scale.warp_size)
             self._match_threads(launch)
@@ -54,7 +60,7 @@ class Extents:
         return math.prod(self[piece] for piece in self._pieces_in(leaf))
 
     def _choose(self, stage: StageRecord, tensor_cores: bool) -> None:
-        forest, side = self._forest, self._scale.side
+        forest, side = self._forest, self.scale.side
         for root in stage.tree.roots:
             is_batch = not root.reduces and root not in stage.axis[-2:]
             self._choose_axis(root, 1 if tensor_cores else 2 if is_batch else side, tensor_cores)
@@ -82,19 +88,41 @@ class Extents:
             while self[axis] < side and self._double(piece):
                 pass
 
+    def _choose_box(self, launch: Placement) -> None:
+        """One square box of pixels, which gives a warpgroup its rows. Each axis keeps its finest pieces."""
+        forest, full = self._forest, self._forest.full
+        product, tile = next((x.stage, x.region) for x in launch.stages if _multiplies(x.stage))
+        last = product.tree.leaves[-1]
+        columns = {x.name for x in product.axis if forest.leaf(forest.pieces(x)[-1]) is last}
+        spanned = (
+            x for n, x in enumerate(product.axis) if not tile or any(v.extent > 1 for v in tile.walks(n))
+        )
+        box = [full[x] for x in spanned if x.name not in columns]
+        filling = (side for side in _BOX_SIDES if math.prod(min(n, side) for n in box) >= WARPGROUP_ROWS)
+        side = next(filling, MATRIX_SIDE)
+        for axis in (axis for x in launch.stages if x.stage.scope != "shared" for axis in x.stage.axis):
+            room, pieces = min(MATRIX_SIDE if axis.name in columns else side, full[axis]), forest.pieces(axis)
+            inside = [x for x in pieces if full[x] > 1 and self._job(x) not in (*BLOCK_UNITS, _FUSED)]
+            self._chosen |= dict.fromkeys(pieces, 1)
+            for piece in reversed(inside):
+                self._chosen[piece] = room if piece is inside[0] else min(full[piece], room)
+                room //= self._chosen[piece]
+
     def _least_on_tensor_cores(self, job: str, piece: Loop, pieces: list[Loop]) -> int:
-        tall = self._scale.tall
+        tall, is_spare = self.scale.tall, self.scale.is_spare
         if piece in tall:
             return WARPGROUP_ROWS
         if job == _HOSTING:
-            return self._scale.turns if piece.pipeline_stages > 1 else 2
+            return self.scale.turns if piece.pipeline_stages > 1 else 2
         if job in BLOCK_UNITS:
             is_cut = len(pieces) > 1 or piece in self._forest.fate.values()  # as the parts of a sum are
-            return 2 if is_cut and tall.isdisjoint(pieces) else 1
+            return 2 if is_cut and tall.isdisjoint(pieces) and not is_spare else 1
         if job == _FUSED:
             fuse = self._forest.fate[piece]
-            return MATRIX_SIDE if piece.reduces and isinstance(fuse, Fuse) and piece is fuse.parts[-1] else 3
-        return MATRIX_SIDE if piece is pieces[-1] else 1
+            if piece.reduces and isinstance(fuse, Fuse) and piece is fuse.parts[-1]:
+                return _SPARE_RUN if is_spare else self.scale.depth
+            return 2 if is_spare and not piece.reduces else 3
+        return 1 if piece is not pieces[-1] else self.scale.depth if piece.reduces else MATRIX_SIDE
 
     def _job(self, piece: Loop) -> str:
         if (leaf := self._forest.leaf(piece)) is None:
@@ -162,6 +190,13 @@ class Extents:
             self._chosen[max(pieces, key=self.__getitem__)] //= 2
 
 
+def has_halo(launch: Placement) -> bool:
+    return on_tensor_cores(launch) and any(placed.stage.widths for placed in launch.stages)
+
+
 def on_tensor_cores(launch: Placement) -> bool:
-    teams = (placed.stage.cooperation for placed in launch.stages)
-    return any(team and team.instruction in MATRIX_UNITS for team in teams)
+    return any(_multiplies(placed.stage) for placed in launch.stages)
+
+
+def _multiplies(stage: StageRecord) -> bool:
+    return bool(stage.cooperation and stage.cooperation.instruction in MATRIX_UNITS)

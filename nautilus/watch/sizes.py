@@ -6,6 +6,7 @@ about them: a number is lowered as far as the text still parses and every axis k
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from nautilus import frontends
 from nautilus.errors import NautilusError
@@ -31,11 +32,12 @@ def smaller_numbers(text: str, needs: Mapping[Axis, int], side: int) -> Numbers:
     extents = full
 
     def extents_with(numbers: Numbers) -> dict[Axis, int] | None:
-        try:
-            found = extents_of(frontends.parse(with_whole_numbers(text, numbers)))
-        except NautilusError:
-            return None
-        return found if all(found.get(axis, 1) >= extent for axis, extent in least.items()) else None
+        found = _extents_if_valid(text, frozenset(numbers.items()))
+        return (
+            found
+            if found is not None and all(found.get(axis, 1) >= extent for axis, extent in least.items())
+            else None
+        )
 
     def lower_together(keys: list[str | int], candidates: Sequence[int] = _CANDIDATES) -> None:
         nonlocal chosen, extents
@@ -61,6 +63,14 @@ def smaller_numbers(text: str, needs: Mapping[Axis, int], side: int) -> Numbers:
         ):  # it may have to divide another, as a page's size does
             lower_together([key], [value for value in _CANDIDATES[1:] if written[key] % value == 0])
     return chosen
+
+
+@lru_cache(maxsize=1024)  # each scale that is tried asks about mostly the same numbers
+def _extents_if_valid(text: str, numbers: frozenset[tuple[str | int, int]]) -> dict[Axis, int] | None:
+    try:
+        return extents_of(frontends.parse(with_whole_numbers(text, dict(numbers))))
+    except NautilusError:
+        return None
 
 
 def extents_of(program: Program) -> dict[Axis, int]:

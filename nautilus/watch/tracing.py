@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nautilus import emulate, reference
+from nautilus.analysis import count
+from nautilus.analysis.arithmetic import TENSOR_PIPES
 from nautilus.emulate import KernelFault
 from nautilus.emulate.dataflow import Dataflow
 from nautilus.emulate.record import Step
@@ -14,10 +16,12 @@ from nautilus.emulate.sites import Holder, Sites
 from nautilus.errors import LimitError
 from nautilus.ir.tensor import Program
 from nautilus.ir.thread import Buffer, Module
+from nautilus.target import Target
 from nautilus.watch.inputs import readable_inputs
 
 MOST_ELEMENTS, MOST_THREADS = 40_000, 8192  # in memory, and in one launch
 MOST_STEPS, MOST_VALUES, MOST_OPERANDS = 20_000, 400_000, 2_000_000
+_SHARE_OF_PRODUCTS = 0.8  # of the operands; copies and addresses need the rest
 
 
 @dataclass(frozen=True)
@@ -95,14 +99,25 @@ def record_trace(program: Program, module: Module) -> Trace:
     return Trace(flow, is_cut, fault, _collision(flow, fault) if fault else None)
 
 
+def is_likely_whole(module: Module, target: Target) -> bool:
+    """Whether its trace should stay within the bounds. Tensor cores take two operands for each term."""
+    try:
+        _check_size(module := module.at())
+    except LimitError:
+        return False
+    launches = count(module, target).launches
+    terms_a_lane = sum(x.calls * x.instructions.get(pipe, 0) for x in launches for pipe in TENSOR_PIPES)
+    return 2 * terms_a_lane * target.warp_size <= _SHARE_OF_PRODUCTS * MOST_OPERANDS
+
+
 def _check_size(module: Module) -> None:
     shared = (buffer for launch in module.launches for buffer in launch.shared)
     elements = sum(buffer.size for buffer in (*module.args, *module.workspace, *shared))
     threads = max((math.prod(launch.grid) * launch.threads for launch in module.launches), default=0)
-    for count, most, noun in (elements, MOST_ELEMENTS, "elements"), (threads, MOST_THREADS, "threads"):
-        if count > most:
+    for found, most, noun in (elements, MOST_ELEMENTS, "elements"), (threads, MOST_THREADS, "threads"):
+        if found > most:
             cause = (
-                f"Made as small as it would go, this kernel has {count:,} {noun}, and {most:,} can be shown."
+                f"Made as small as it would go, this kernel has {found:,} {noun}, and {most:,} can be shown."
             )
             raise LimitError(cause, "Give the formula small sizes yourself, and fit the schedule to them.")
 

@@ -5,9 +5,17 @@ from itertools import islice
 import pytest
 
 import nautilus as nt
-from benchmarks.advisor import MOST_MOVES, WANTED_SHARE, default_estimate, following, is_plain
+from benchmarks.advisor import (
+    MOST_MOVES,
+    WANTED_SHARE,
+    default_estimate,
+    following,
+    has_one_main_launch,
+    is_plain,
+)
 from nautilus import frontends, target
 from nautilus.advise import Advisor
+from nautilus.advise.bottleneck import bottleneck
 from nautilus.analysis import estimate
 from nautilus.auto import Options
 from nautilus.lower import lower
@@ -17,7 +25,7 @@ from tests.long import LONG
 
 SAMPLES = {sample.name: sample.text for sample in frontends.samples()}
 PLAIN = [name for name, text in SAMPLES.items() if is_plain(nt.parse(text))]
-QUICK = ("gemm_bf16", "softmax", "stencil", "transpose")
+QUICK = ("gemm", "gemm_bf16", "softmax", "stencil", "transpose")
 # Ragged against every tile, yet with the aligned rows that TMA asks for.
 SMALL = {
     "B": 1,
@@ -74,7 +82,7 @@ def path_of(text, gpu=H100, moves=MOST_MOVES, **options):
 def test_the_first_advice_leads_near_the_default_and_is_right(name):
     program = nt.parse(SAMPLES[name])
     default = default_estimate(program)
-    if len(default.launches) > 1:
+    if not has_one_main_launch(default):
         pytest.skip("its default has several launches")
     for advice, _ in islice(following(program), MOST_MOVES):
         schedule = nt.Schedule.from_python(program.outputs, advice.schedule)
@@ -157,7 +165,21 @@ def test_a_product_that_could_overflow_in_another_order_stays_in_order():
 
 def test_a_float32_factor_is_not_rounded_for_the_tensor_cores():
     text = "A: float32[512, 512]\nB: bfloat16[512, 512]\nC[i, j] += exp(A[i, k]) * B[k, j]"
-    assert "tensorize" not in path_of(text, moves=3)[-1].schedule
+    assert "tensorize" not in path_of(text, moves=3, disable=["pieces"])[-1].schedule
+
+
+@pytest.mark.parametrize("gpu", ["h100", "a100"])
+def test_a_float32_product_is_cut_into_pieces_whose_sums_stay_short(gpu):
+    text, gpu = PRODUCT.replace("A[i, k] *", "exp(A[i, k]) *"), target.by_name(gpu)
+    path = path_of(text, gpu, moves=4)
+    assert path[1].title.startswith("Multiply in pieces") and "take 6 products" in path[1].why
+    small = nt.parse(text, M=40, N=72, K=88)
+    schedule = nt.Schedule.from_python(small.outputs, path[-1].schedule)
+    assert {"cache_pieces", "promote"} <= {x.primitive for x in schedule.trace}
+    assert "approximate" not in path[-1].schedule and unsafe_steps(schedule) == []
+    steps = (x for x in schedule.trace if x.primitive == "split" and x.arguments[0] == "k")
+    assert max(x.options["factor"] for x in steps) <= 64
+    assert_right(small, schedule, seed=0)
 
 
 @pytest.mark.parametrize("text", ["X: float32[0, 4]\nY[i, j] = X[i, j]", "X: float32[1]\nY[i] = 2 * X[i]"])
@@ -181,6 +203,15 @@ def test_a_sum_that_is_written_twice_is_never_rounded_in_two_ways():
             shared += 1
         steps = found[0].schedule
     assert shared
+
+
+def test_spills_are_no_bottleneck_where_the_tensor_cores_set_the_time():
+    program = nt.parse("A: float16[4096, 4096]\nB: float16[4096, 4096]\nC[i, j] += A[i, k] * B[k, j]")
+    names = []
+    for schedule in (nt.default_schedule(program.outputs, H100, disable=x) for x in ([], ["tensor_cores"])):
+        module = lower(schedule, program.args, H100).module
+        names.append(bottleneck(estimate(module, H100, [(128, 16)] * len(module.launches)), H100).name)
+    assert names == ["Tensor cores", "Register spills"]
 
 
 def test_no_move_leads_into_spills():
@@ -215,7 +246,8 @@ def test_a_thread_gets_more_results_within_tiles_that_were_written_by_hand():
     s[A_shared].compute_at(C_local, k_outer)
     s[B_shared].compute_at(C_local, k_outer)
     """
-    best = advisor_for(PRODUCT, steps).advice()[0]
+    in_pieces, best, *_ = advisor_for(PRODUCT, steps).advice()
+    assert in_pieces.title.startswith("Multiply in pieces")
     assert best.title.startswith("Give each thread") and best.gain > 2
     assert "s[B_shared].compute_at(C_local, k_outer)" in best.schedule
     small = nt.parse(PRODUCT, M=40, N=72, K=24)

@@ -215,7 +215,7 @@ def test_the_roofline_takes_the_peak_that_the_types_allow():
         analysis.workload(frontends.parse(PRODUCT.replace("float32", dtype), M=4096, N=4096, K=4096))
         for dtype in ("float32", "bfloat16")
     )
-    assert single.floor_us(H100) == pytest.approx(2 * 4096**3 / H100.peak_flops() * 1e6)
-    assert single.floor_us(H100) / half.floor_us(H100) == pytest.approx(16)
-    assert single.floor_us(H100) / single.floor_us(H100, tf32=True) == pytest.approx(8)
+    assert single.floor_us(H100, pieces=False) == pytest.approx(2 * 4096**3 / H100.peak_flops() * 1e6)
+    assert single.floor_us(H100) / half.floor_us(H100) == pytest.approx(6)
+    assert single.floor_us(H100) / single.floor_us(H100, tf32=True) == pytest.approx(3)
     assert analysis.workload(frontends.parse(COPY)).roofline(H100).limiter == "memory"

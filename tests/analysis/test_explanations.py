@@ -90,6 +90,15 @@ def test_formulas_equal_the_counts_of_automatic_schedules(name):
             assert traffic_formulas(kernel)["global"].bytes == pytest.approx(counts["global"], rel=0.02)
 
 
+def test_a_piece_is_read_for_each_of_its_products_and_sizes_say_what_they_are():
+    program = frontends.parse(next(sample.text for sample in frontends.samples() if sample.name == "conv2d"))
+    low = lower(auto.default_schedule(program.outputs, H100), program.args, H100)
+    formulas, counts = traffic_formulas(low.tiles[-1]), bytes_counted(low)[-1]
+    assert formulas["shared"].bytes == pytest.approx(counts["shared"], rel=0.02)
+    meanings = {size.value: size.meaning for size in formulas["global"].sizes if size.name[0] == "N"}
+    assert meanings[32 * 28 * 28] == "the extent of Y's dimension 1 × 3 × 4"
+
+
 def test_a_formula_holds_at_other_tile_sizes():
     formulas = traffic_formulas(lowered(PRODUCT, TILED_PRODUCT, **SIZES).tiles[0])
     taller = TILED_PRODUCT.replace('"i", factor=32', '"i", factor=128')

@@ -99,9 +99,7 @@ def test_nor_does_a_random_program(family, monkeypatch):
 
 def test_the_floor_of_an_int8_product_is_that_of_the_tensor_cores():
     work = analysis.workload(frontends.parse(OPERANDS + SHORT_CUTS["int8 cast to bfloat16"]))
-    assert work.floor_us(H100) == pytest.approx(
-        2e6 * 4096**3 / H100.peak_flops("bfloat16", tensor_cores=True)
-    )
+    assert work.floor_us(H100) == pytest.approx(2e6 * 4096**3 / H100.peak_flops("int8", tensor_cores=True))
 
 
 def test_a_schedule_that_rounds_by_itself_lowers_the_floor():

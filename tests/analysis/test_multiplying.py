@@ -33,6 +33,13 @@ def test_the_large_tile_is_ranked_above(worse):
     assert estimate(LARGE_TILE | worse).time_us > 1.05 * estimate(LARGE_TILE).time_us
 
 
+def test_fragments_of_16_bits_write_each_sector_in_two_halves():
+    ways = (LARGE_TILE | BY_WARPS | {"store": way, "store_parts": 1} for way in ("direct", "shared"))
+    direct, staged = (estimate(knobs).launches[0].counts.multiplying for knobs in ways)
+    assert direct.split_sectors == pytest.approx(direct.end_sectors / 2) == staged.end_sectors
+    assert staged.split_sectors == 0
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_no_spill_is_guessed_where_arrays_take_turns(case):
     launches = analysis.count(kernel_for(case).lowered.module, H100).launches

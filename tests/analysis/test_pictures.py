@@ -30,9 +30,9 @@ s["C"].bind("i_j_inner_outer", "threadIdx.x")
 """
 
 
-def automatic(text, gpu=H100, **sizes):
+def automatic(text, gpu=H100, disable=(), **sizes):
     program = frontends.parse(text, **sizes)
-    return lower(default_schedule(program.outputs, target=gpu), program.args, gpu)
+    return lower(default_schedule(program.outputs, gpu, disable=disable), program.args, gpu)
 
 
 def mapping_of(kernel):
@@ -154,7 +154,7 @@ def test_a_tensor_core_fragment_is_inverted():
 
 
 def test_a_convolution_is_seen_as_the_matrix_that_it_is_tiled_as():
-    plane = mapping_of(automatic(SAMPLES["conv2d"]).tiles[-1]).plane
+    plane = mapping_of(automatic(SAMPLES["conv2d"], disable=["pieces"]).tiles[-1]).plane
     assert (plane.row_axes, plane.column_axes) == ((1,), (0, 2, 3))
 
 
@@ -276,3 +276,11 @@ def test_every_sample_can_be_drawn_at_full_size(name):
             layout = pictures.layout_mapping(scene.statement)
             assert pictures.zoom(layout, [0] * len(layout.plane.shape), 32).thread.cells.min() == 0
             assert pictures.snapshot(scene, view.owner, [0] * len(scene.loops), axes)[-1].is_result
+
+
+def test_the_grid_has_its_tiles_where_persistent_blocks_go_back_and_forth():
+    program = frontends.parse(SAMPLES["attention_backward"], H=16, D=64)
+    low = lower(default_schedule(program.outputs, H100), program.args, H100)
+    view = pictures.zoom(mapping_of(low.tiles[-1]), (3, 700, 5), 32)
+    assert mapping_of(low.tiles[-1]).turns and view.owner.block[0] in view.grid.cells
+    assert len(np.unique(view.grid.cells)) > 16

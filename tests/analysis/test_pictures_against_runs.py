@@ -22,14 +22,25 @@ from nautilus.schedule import Schedule
 from tests.analysis.test_pictures import drawn
 from tests.analysis.witness import NOBODY, Witness, random_inputs, run_block
 from tests.emulate.test_record import BY_ENGINE
-from tests.kernels import H100, PRODUCT, TILED_PRODUCT
+from tests.kernels import H100, ON_WGMMA, PRODUCT, TILED_PRODUCT
 from tests.long import LONG, SCALE
 
 SAMPLES = {sample.name: sample.text for sample in frontends.samples()}
 QUICK = ("attention_causal", "gemv", "softmax", "transpose", "depthwise", "embedding")
 MOST_SCENES = 5  # a ranking has one for each rank, all alike
+CUT_IN_REGISTERS = """s.cache_pieces("A_shared", "local", ["C_local"])
+s["A_pieces"].compute_at("C_local", "k_outer")
+s["C_local"].promote()
+"""
 BY_HAND = {
     "persistent": (PRODUCT.replace("64, 64, 32", "70, 150, 20"), TILED_PRODUCT + 's["C"].persist(2)'),
+    "persistent, from both ends": (
+        "X: float32[40, 40]\ny[i] = sum(X[i, k] for k in range(40) if k <= i)",
+        """s["y"].split("i", factor=4)
+        s["y"].bind("i_outer", "blockIdx.x")
+        s["y"].bind("i_inner", "threadIdx.x")
+        s["y"].persist(3)""",
+    ),
     "staged by other threads": (
         "X: float32[40, 50]\nY[i, j] = 2 * X[i, j]",
         """s.cache_write("Y", "shared")
@@ -49,6 +60,10 @@ BY_HAND = {
         s["T"].bind("k_inner", "threadIdx.x")""",
     ),
     "by the copy engine": (SAMPLES["gemm_bf16"].replace("4096, 4096, 4096", "136, 128, 128"), BY_ENGINE),
+    "in pieces": (
+        PRODUCT.replace("64, 64, 32", "72, 40, 64").replace("B: float32", "B: bfloat16"),
+        ON_WGMMA.replace('s["C_local"].tensorize', CUT_IN_REGISTERS + 's["C_local"].tensorize'),
+    ),
     "plain": (PRODUCT.replace("64, 64, 32", "5, 3, 4"), ""),
 }
 

@@ -14,7 +14,8 @@ from nautilus.analysis.pictures.handover import Deed, Handover, Slot, one_turn
 from nautilus.analysis.pictures.timeline import TENSOR_CORES, timeline
 from nautilus.lower import lower
 from nautilus.schedule import Schedule
-from tests.kernels import H100
+from tests import kernels
+from tests.kernels import H100, best_guess
 from tests.tensor_cores import SAMPLES
 
 PRODUCER, NO_PRODUCER, BY_THREADS, MMA = lessons()["tensor-cores"].experiments
@@ -45,6 +46,25 @@ def test_the_fragments_of_mma_are_those_of_the_manual():
     assert (total.lanes.cells == lanes[:, :8]).all()
     assert (total.registers.cells == (ROWS // 8 * 2 + COLUMNS % 2)[:, :8]).all()
     assert (total.lanes.rows[0], total.lanes.columns[0]) == (64, 64)
+
+
+def test_a_register_holds_four_bytes():
+    program = frontends.parse("A: int8[64, 64]\nB: uint8[64, 64]\nC[i, j] += A[i, k] * B[j, k]")
+    (product,) = products(lower(best_guess(program, disable=["wgmma"]), program.args, H100).tiles[0])
+    (a, b, _), (rows, terms) = product.fragments(warp=0), np.indices((16, 32))
+    assert product.shape == (16, 8, 32)
+    assert (a.lanes.cells == rows % 8 * 4 + terms % 16 // 4).all() and (
+        b.lanes.cells == a.lanes.cells[:8].T
+    ).all()
+    assert (a.registers.cells == rows // 8 + terms // 16 * 2).all()
+
+
+def test_interleaved_instructions_show_the_terms_that_the_first_one_takes():
+    (product,) = products(kernels.lowered(kernels.NIBBLES, kernels.UNPACKED).tiles[0])
+    weights, tokens, _ = product.fragments(warp=2)
+    assert list(weights.lanes.columns) == [64 + 16 * lane + term for lane in range(4) for term in range(4)]
+    assert (weights.lanes.cells == ROWS % 8 * 4 + COLUMNS // 4).all() and product.sums == 16
+    assert (tokens.lanes.cells == weights.lanes.cells[:8].T).all()
 
 
 def test_wgmma_reads_swizzled_tiles_and_may_take_one_operand_from_registers():

@@ -23,11 +23,14 @@ ONE_FOR_EACH_RULE = {
     "stencil": "MapRule",
     "banded_product": "FilterRule",
     "transpose": "TransposeRule",
-    "n_body": "RowRule",
+    "softmax": "RowRule",
+    "n_body": "PairsRule",
     "bilinear": "RegisterTileRule",
-    "integer_product": "RegisterTileRule",
-    "kernel_density": "RowRule",
+    "integer_product": "QuantizedRule",
+    "gemm_int4_weights": "UnpackingRule",
+    "kernel_density": "PairsRule",
     "weighted_attention": "RegisterChainRule",
+    "gemm": "RegisterTileRule",
     "gemm_bf16": "TensorCoreRule",
     "one_query": "StreamRule",
     "attention_alibi": "MatrixChainRule",
@@ -55,7 +58,8 @@ def launch_of(rule, knobs, launches):
     if is_split or (isinstance(rule, ProductRule) and rule.chain):
         names = {member.name for member in rule.group.members}
         launches = [launch for launch in launches if "_part" in launch.name]
-    *zeros, launch = (launch for launch in launches if launch.name.partition("_part")[0] in names)
+    named = [launch for launch in launches if launch.name in names]
+    *zeros, launch = named or (launch for launch in launches if launch.name.partition("_part")[0] in names)
     assert len(zeros) <= bool(rule.group.root.formula.put)
     return launch
 
@@ -71,15 +75,17 @@ def assert_features_hold(program, count):
         launches = lower(space.schedule(point), program.args, H100).module.at().launches
         for distinct, rule in zip(space.ranking.best.launches, space.rules, strict=True):
             features = rule.features(knobs := space._own(distinct, point))
+            rule = rule.chosen(knobs)
             launch = launch_of(rule, knobs, launches)
             counts = {name: value for name, value in counts_of(launch).items() if name in features}
             if isinstance(rule, ProductRule) and rule.chain:  # lowering adds what warps exchange to reduce
                 assert features["shared"] <= counts.pop("shared") + RESERVED_BYTES, knobs
             elif isinstance(rule, TensorCoreRule):  # it also reserves room for mbarriers and alignment
                 del counts["shared"]
-                assert 0 <= features["shared"] - launch.shared_bytes <= RESERVED_BYTES, knobs
+                strips = sum(map(len, getattr(rule, "strips", {}).values()))  # of scales, each aligned
+                assert 0 <= features["shared"] - launch.shared_bytes <= RESERVED_BYTES + 128 * strips, knobs
             assert counts and counts == {name: features[name] for name in counts}, (type(rule), knobs)
-    return {type(rule).__name__ for rule in space.rules}
+    return {type(rule.chosen({})).__name__ for rule in space.rules}
 
 
 @pytest.mark.parametrize("name", TEXTS if LONG else ONE_FOR_EACH_RULE)

@@ -31,7 +31,7 @@ def test_the_default_has_sensible_launches(name):
     program = nt.parse(text)
     # Where one launch can do it all, cost may still choose several.
     module = default_module(
-        program, disable=("split", "padding"), max_workspace=None if most_launches > 1 else 0
+        program, disable=("split", "padding", "pieces"), max_workspace=None if most_launches > 1 else 0
     )
     assert len(module.launches) <= most_launches
     assert module.workspace_bytes <= 2 * sum(tensor.nbytes for tensor in program.args)
@@ -49,7 +49,8 @@ def test_groups_that_a_quotient_hides_reach_the_tensor_cores():
     [
         ("(W[j, k] - 128)", True),
         ("((W[j, k // 2] >> k % 2 * 4 & 15) - 8)", True),
-        ("(W[j, k] * 300)", False),
+        ("(W[j, k] * 300)", True),
+        ("(W[j, k] * 300 + k)", False),
     ],
 )
 def test_small_integers_reach_the_tensor_cores_as_float16(weight, fits):

@@ -99,7 +99,7 @@ def test_a_limit_that_cannot_be_met_names_what_is_stored():
 
 def test_the_tuner_may_try_a_close_partition():
     program = nt.parse(next(sample.text for sample in nt.frontends.samples() if sample.name == "conv2d"))
-    space = Space(program.outputs, H100)
+    space = Space(program.outputs, H100, Options(disable=["pieces"]))
     assert space.knobs[PARTITION][1] == "store P"
     (other,) = (point for point in space.neighbours(space.default()) if point[PARTITION] == "store P")
     assert other in space.starts() and other.keys() == space.knobs.keys()
@@ -119,8 +119,8 @@ def test_variations_go_to_the_launch_that_takes_the_time():
 
 def test_scores_are_stored_for_speed_only_where_there_is_room():
     text = OPERATORS["attention_and_its_mean_distance"][1]
-    assert built(text).workspace_bytes < 2**24
-    assert built(text, max_workspace=2**31).workspace_bytes >= 2**30
+    assert built(text, disable=["pieces"]).workspace_bytes < 2**24
+    assert built(text, disable=["pieces"], max_workspace=2**31).workspace_bytes >= 2**30
 
 
 def test_a_note_names_the_stored_stage_that_keeps_reductions_apart():
@@ -143,3 +143,16 @@ def test_a_row_that_is_read_through_an_inlined_stage_is_kept_in_registers():
     )
     steps = nt.default_schedule(nt.parse(softmax).outputs, "h100").to_python()
     assert 's.cache_read("X", "local", ["top", "E"])' in steps
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_stored"), [("8192", True), ("dynamic(8192, max=9000)", True), ("8", False)]
+)
+def test_weights_are_narrowed_once_if_many_rows_read_them(rows, is_stored):
+    text = f"""M = {rows}
+X: bfloat16[M, 768]
+W: float32[768, 768]
+narrow: bfloat16[768, 768]
+narrow[k, j] = W[k, j]
+Y[i, j] += X[i, k] * narrow[k, j]"""
+    assert ("narrow" in Space(nt.parse(text).outputs, H100).ranking.best.stored) == is_stored

@@ -99,9 +99,10 @@ def test_a_feature_can_be_switched_off(feature, primitive, name, sizes):
     assert primitive not in primitives(name, sizes, disable=feature)
 
 
-def test_float32_reaches_the_tensor_cores_only_on_request():
-    assert "tensorize" not in primitives("gemm")
-    assert "tensorize" in primitives("gemm", tf32=True)
+def test_float32_reaches_the_tensor_cores_in_pieces_or_as_tf32():
+    assert "tensorize" not in primitives("gemm", disable=["pieces"])
+    assert {"tensorize", "cache_pieces"} <= set(primitives("gemm"))
+    assert {"tensorize", "cache_pieces"}.intersection(primitives("gemm", tf32=True)) == {"tensorize"}
 
 
 @pytest.mark.parametrize("name", ["gemm_bf16", "layernorm", "attention"])

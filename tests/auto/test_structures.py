@@ -1,15 +1,20 @@
 """Structures that get a rule or a form of their own: that they do, and that it is right at awkward shapes."""
 
+import random
+
 import pytest
 
 import nautilus as nt
-from nautilus.auto import Space
+from nautilus.auto import Options, Space
+from nautilus.auto.partition import divide
 from nautilus.auto.rules import choice
 from nautilus.auto.rules.filters import FilterRule
 from nautilus.auto.rules.maps import MapRule
-from nautilus.auto.rules.register_tiles import RegisterTileRule
+from nautilus.auto.rules.pieces import PiecesRule
+from nautilus.auto.rules.rows import RowRule
 from nautilus.auto.rules.transposes import TransposeRule
 from nautilus.lower import lower
+from nautilus.schedule import Schedule
 from tests.kernels import H100, assert_right
 
 
@@ -23,7 +28,7 @@ def checked(text, **wanted):
 
 
 def rules(space):
-    return [type(rule) for rule in space.rules]
+    return [type(rule) for rule in space.default_rules]
 
 
 def test_a_long_filter_along_memory():
@@ -99,7 +104,7 @@ def test_a_table_of_slow_functions_is_stored_for_a_product():
     text = (
         "X: float32[3700, 190]\nW: float32[900, 190]\nW[f, t] = cos(f * t / 7)\nY[b, f] += X[b, t] * W[f, t]"
     )
-    assert rules(Space(nt.parse(text).outputs, H100)) == [MapRule, RegisterTileRule]
+    assert rules(Space(nt.parse(text).outputs, H100)) == [MapRule, PiecesRule]
     checked(text.replace("00,", ",").replace("190", "19"))
 
 
@@ -119,3 +124,26 @@ def test_a_correlation_at_few_lags_is_split(monkeypatch):
 def test_a_quadratic_form_is_a_product_and_a_sum():
     _, schedule, _ = checked("X: float32[37, 19]\nA: float32[19, 19]\nq[b] += X[b, i] * A[i, j] * X[b, j]")
     assert "cache_operands" in schedule.to_python()
+
+
+def test_a_row_keeps_the_total_that_an_earlier_launch_stored_beside_its_result():
+    text = """
+    X: float32[32, 40]
+    W: float32[40, 3]
+    top[i] = max(X[i, k] for k in range(40))
+    E[i, k] = exp(X[i, k] - top[i])
+    total[i] = sum(E[i, k] for k in range(40))
+    O[i, j] = sum(E[i, k] / total[i] * W[k, j] for k in range(40))
+    norm[j] = sum(O[i, j] ** 2 for i in range(32))
+    Y[i, j] = O[i, j] / (norm[j] + 1)
+    """
+    program, draws = nt.parse(text), random.Random(0)
+    partition = divide(lambda: Schedule(program.outputs), H100, Options())
+
+    def knobs_of(launch):
+        points = launch.rule.sample(12, draws)
+        return max(points, key=lambda x: isinstance(launch.rule, RowRule) and launch.rule.keeps(x))
+
+    schedule = partition.schedule_with(knobs_of)
+    assert 's.cache_read("total_global", "local"' in schedule.to_python()
+    assert_right(program, schedule)

@@ -105,13 +105,49 @@ template <typename To, typename From> To bits_as(From from) {
 }
 
 // Inline PTX becomes a call with the instruction's text and its operands.
+double float8_value(unsigned code, int mantissa) {  // of a finite code
+  const int exponent = code % 128 >> mantissa, bias = (1 << (6 - mantissa)) - 1;
+  const double size = ldexp(code % (1 << mantissa) + (!!exponent << mantissa), std::max(exponent, 1) - bias - mantissa);
+  return code & 128 ? -size : size;
+}
+unsigned float8_code(double x, int mantissa) {
+  const unsigned largest = mantissa == 3 ? 0x7e : 0x7b;
+  unsigned code = 0;
+  for (; code < largest; ++code) {
+    const double middle = (float8_value(code, mantissa) + float8_value(code + 1, mantissa)) / 2;
+    if (fabs(x) < middle || (fabs(x) == middle && code % 2 == 0)) break;
+  }
+  return x != x ? 0x7f : code + 128 * std::signbit(x);
+}
+void ptx(std::string_view, unsigned& halves, unsigned short code) {
+  halves = bits_as<unsigned short>(_Float16(code % 128 == 0x7f ? NAN : float8_value(code, 3)));
+}
 void ptx(std::string_view text, unsigned short& bits, double x) {
+  if (text.find("satfinite") != text.npos) { bits = float8_code(x, text.find("e4m3") == text.npos ? 2 : 3); return; }
   if (text.find(".bf16.") == text.npos) { bits = bits_as<unsigned short>(_Float16(x)); return; }
   const double unit = ldexp(1, std::max(ilogb(x), -126) - 7);
   bits = bits_as<unsigned>(float(std::isnormal(x) ? rint(x / unit) * unit : x)) >> 16;
 }
+void ptx(std::string_view text, unsigned& rounded, float x) {  // to TF32, or to a pair of a bfloat16 and 0
+  if (text.find("tf32") != text.npos) { rounded = (bits_as<unsigned>(x) + (x == x) * 0x1000) & ~0x1fffu; return; }
+  unsigned short bits;
+  ptx(".bf16.", bits, x);
+  rounded = unsigned(bits) << 16;
+}
 void ptx(std::string_view text, float& x, unsigned short bits) {
   x = text.substr(0, 3) == "mov" ? bits_as<float>(unsigned(bits) << 16) : float(bits_as<_Float16>(bits));
+}
+void ptx(std::string_view text, unsigned& result, unsigned a, unsigned b, unsigned c) {
+  result = text.substr(0, 4) == "lop3" ? a & b ^ c : 0;
+  const bool is_bfloat = text.find("bf16") != text.npos;
+  for (int shift = 0; shift < 32 && text.substr(0, 3) == "fma"; shift += 16) {
+    const auto value = [&](unsigned pair) {
+      return is_bfloat ? bits_as<float>(pair >> shift << 16) : double(bits_as<_Float16>(pair >> shift));
+    };
+    unsigned short bits;
+    ptx(is_bfloat ? ".bf16." : "", bits, value(a) * value(b) + value(c));
+    result |= unsigned(bits) << shift;
+  }
 }
 void ptx(std::string_view text, float& result, float x) { result = text.substr(0, 3) == "ex2" ? exp2f(x) : 1 / x; }
 void ptx(std::string_view text, float& result, float a, float b) {
@@ -146,6 +182,11 @@ template <typename T> T __shfl_xor_sync(unsigned, T value, int mask) {
 
 using std::max, std::min;
 unsigned __cvta_generic_to_shared(void* pointer) { return static_cast<char*>(pointer) - shared_memory; }
+unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((0ull + high << 32 | low) >> (choice >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return result;
+}
 float __uint_as_float(unsigned bits) { return shim::bits_as<float>(bits); }
 unsigned __float_as_uint(float x) { return shim::bits_as<unsigned>(x); }
 double rsqrt(double x) { return 1 / sqrt(x); }

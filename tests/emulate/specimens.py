@@ -4,6 +4,7 @@ They know no layout: memory is filled in order, and registers are written out in
 benchmarks/record_instructions.py makes the recording.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +34,12 @@ class Specimen:
     def emulated(self) -> np.ndarray:
         output = self.blank()
         emulate.run(self.module, [*self.inputs, output])
-        return output.astype(np.float32)
+        return recorded(output)
+
+
+def recorded(output):
+    """In a type that NumPy can store, and that loses nothing."""
+    return output if output.dtype == np.int32 else output.astype(np.float32)
 
 
 class Bench:
@@ -45,9 +51,12 @@ class Bench:
         self.inputs, self.shared, self.body = {}, [], []
         self.random = np.random.RandomState(0)  # whose stream NumPy never changes
 
-    def tensor(self, name, dtype, shape, largest=3, offset=0):
+    def tensor(self, name, dtype, shape, largest=3, offset=0, octaves=0):
+        """Whole numbers; or with `octaves`, such numbers over a power of two up to that."""
         buffer = Buffer(name, dtype, shape, "global")
         values = self.random.randint(-largest, largest + 1, shape) + offset
+        if octaves:
+            values = values / 2.0 ** self.random.randint(0, octaves + 1, shape)
         self.inputs[buffer] = values.astype(dtypes.to_numpy(dtype))
         return buffer
 
@@ -160,6 +169,57 @@ def group_multiply(dtype, swizzle, a_way="k", b_way="k", overwrite=False, larges
     return bench.showing(total)
 
 
+def byte_multiply(by_group, a_type, b_type, a_way="k", swizzle=128, factors=None, sums=None):
+    """One instruction on 8-bit operands. `factors` and `sums` say how their values are drawn."""
+    bench, n = Bench(128 if by_group else 32), 32 if by_group else 8
+    factors, sums = factors or {"largest": 127}, sums or {"largest": 999}
+    total = bench.filled_local("C", dtypes.arithmetic_type(a_type), n // 2, **sums)
+    if not by_group:
+        a, b = (bench.filled_local(*x, **factors) for x in (("A", a_type, 16), ("B", b_type, 8)))
+        bench.body.append(ptx.Mma(load(total, 0), load(a, 0), load(b, 0)))
+        return bench.showing(total)
+    layout = ptx.MatrixLayout(swizzle, 16, 8 * swizzle, False)
+    if a_way == "registers":
+        a, a_layout = bench.filled_local("A", a_type, 16, **factors), None
+    else:
+        a, a_layout = bench.filled_tile("A", a_type, 64 * swizzle, **factors), layout
+    b, held = bench.filled_tile("B", b_type, n * swizzle, **factors), (total,) if a_layout else (total, a)
+    bench.body += [
+        ptx.ProxyFence(),
+        Barrier("filled"),
+        ptx.WgmmaFence(held),
+        ptx.Wgmma(load(total, 0), load(a, 0), load(b, 0), n, a_layout, layout, TRUE),
+        ptx.WgmmaCommit(),
+        ptx.WgmmaWait(0, held),
+    ]
+    return bench.showing(total)
+
+
+def _byte_forms():
+    e4m3, e5m2 = dtypes.FLOAT8
+    yield "ldmatrix x4 int8", load_matrices("int8", 4, False)
+    yield "stmatrix x4 int8", store_matrices("int8", 4, False)
+    ranging, tiny = {"largest": 15, "octaves": 9}, {"largest": 3, "octaves": 30}
+    for unit, by_group in ("mma", False), ("wgmma", True):
+        for a, b in (
+            *itertools.product(("int8", "uint8"), repeat=2),
+            *itertools.product((e4m3, e5m2), repeat=2),
+        ):
+            floats = (
+                {"factors": ranging, "sums": {"largest": 2**23, "octaves": 40}} if a in dtypes.FLOAT8 else {}
+            )
+            yield f"{unit} {a} by {b}", byte_multiply(by_group, a, b, **floats)
+        wrapping = {"largest": 999, "offset": 2**31 - 1000}
+        yield f"{unit} wraps integers", byte_multiply(by_group, "int8", "int8", sums=wrapping)
+        positive, nothing = {"largest": 7, "offset": 8, "octaves": 3}, {"largest": 0}
+        yield f"{unit} on positive FP8", byte_multiply(by_group, e4m3, e4m3, factors=positive, sums=nothing)
+        for dtype in e4m3, e5m2:
+            yield f"{unit} on tiny {dtype}", byte_multiply(by_group, dtype, dtype, factors=tiny, sums=nothing)
+    for dtype in "int8", e4m3:
+        yield f"wgmma {dtype} from registers", byte_multiply(True, dtype, dtype, "registers")
+        yield f"wgmma swizzle 32 {dtype}", byte_multiply(True, dtype, dtype, swizzle=32)
+
+
 def bulk_load(dtype, shape, box, corner, swizzle):
     bench = Bench(32)
     tensor_map = TensorMap(bench.tensor("X", dtype, shape, largest=99), shape, box, swizzle)
@@ -252,4 +312,4 @@ def _forms():
     yield "ring", ring()
 
 
-SPECIMENS = dict(_forms())
+SPECIMENS = dict([*_forms(), *_byte_forms()])

@@ -65,6 +65,8 @@ KERNELS = {
     "mma, cp.async": TILED + multiply("mma", [4, 2]) + DIRECT_STORE,
 }
 
+ATTENTION = {"attention": {}, "wide attention": {"depth": 144}, "in turns": {"depth": 128, "block_m": 128}}
+
 # For each statement, the objections that its absence may bring.
 SAFEGUARDS = {
     Barrier: {
@@ -87,11 +89,11 @@ SAFEGUARDS = {
 }
 
 
-def attention(dtype, instruction="wgmma"):
+def attention(dtype, instruction="wgmma", depth=32, block_m=64):
     """Its blocks skip different tiles, and its second product takes A from registers."""
     text = (SAMPLE_OPS / "attention_causal.nt").read_text().replace("bfloat16", dtype)
-    program, target = parse(text, B=1, H=1, T=200, D=32, WINDOW=70), cuda("h100")
-    knobs = {"instruction": instruction, "block_m": 64, "block_j": 32, "warp_rows": 16, "stages": 2}
+    program, target = parse(text, B=1, H=1, T=200, D=depth, WINDOW=70), cuda("h100")
+    knobs = {"instruction": instruction, "block_m": block_m, "block_j": 32, "warp_rows": 16, "stages": 2}
     knobs |= {"load": "producer", "store": "tma", "blocks_per_sm": 1}
     schedule = Space(program.outputs, target, Options()).schedule(knobs)
     return program, lower(schedule, program.args, target).module
@@ -99,7 +101,11 @@ def attention(dtype, instruction="wgmma"):
 
 @cache
 def prepared(kernel):
-    program, module = attention("bfloat16") if kernel == "attention" else lowered(PRODUCT, KERNELS[kernel])
+    program, module = (
+        attention("bfloat16", **ATTENTION[kernel])
+        if kernel in ATTENTION
+        else lowered(PRODUCT, KERNELS[kernel])
+    )
     inputs = emulate.sample_inputs(program)
     return module, inputs, *emulate.expect(program, inputs)
 
@@ -150,12 +156,35 @@ def test_mma_multiplies_one_step_late_so_that_it_has_work_after_the_barrier():
     assert [x.a.source.name for x in products] == ["A_fragment_before", "A_fragment"]
 
 
-def test_the_second_product_of_a_chain_runs_on_while_the_next_tile_begins():
-    (launch,) = prepared("attention")[0].launches
-    turns = [x for x in thread.statements(launch.body) if isinstance(x, ptx.WgmmaCommit | ptx.WgmmaWait)]
-    in_loop, after_loop = [ptx.WgmmaCommit, ptx.WgmmaWait, ptx.WgmmaCommit], [ptx.WgmmaWait]
-    assert list(map(type, turns)) == in_loop + after_loop
-    assert len(turns[1].registers) == 3  # the scores, and the weights and sums of the tile before
+def test_the_exponentials_of_a_tile_run_behind_the_second_product_of_the_tile_before():
+    module = prepared("wide attention")[0]
+    events = []
+    for step in thread.statements(module.launches[0].body):
+        if isinstance(step, ptx.Wgmma):
+            events.append(f"start {step.accumulator.source.name}")
+        elif isinstance(step, ptx.WgmmaWait):
+            events.append(f"await {step.registers[0].name}")
+        elif isinstance(step, thread.Comment) and step.text == "Compute E_local":
+            events.append("exp")
+    in_loop = ["start dot", "start O_sum", "await dot", "exp", "await O_sum"]
+    assert events == [*in_loop, "start O_sum", "await O_sum"]
+
+
+@pytest.mark.parametrize("kernel", ["wide attention", "in turns"])
+def test_each_order_of_the_products_is_right(kernel):
+    assert objection(kernel, prepared(kernel)[0]) is None
+
+
+def test_a_warpgroup_that_does_not_hand_on_its_turn_stops_the_other():
+    def without_handing_on(statement):
+        return (
+            [()]
+            if isinstance(statement, ptx.MbarrierArrive) and statement.signal.source.name == "turn"
+            else []
+        )
+
+    (mutant,) = mutants(prepared("in turns")[0], without_handing_on)
+    assert objection("in turns", mutant) == "deadlock"
 
 
 @pytest.mark.parametrize(

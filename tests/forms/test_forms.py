@@ -8,10 +8,10 @@ import pytest
 
 import nautilus as nt
 from nautilus import analysis, emulate, frontends
-from nautilus.auto import Space
+from nautilus.auto import Options, Space
 from nautilus.emulate import KernelFault
 from nautilus.errors import ArgumentError, DefinitionError, ScheduleError
-from nautilus.ir import freedoms, thread
+from nautilus.ir import freedoms, specialise, thread
 from nautilus.kernel import build
 from nautilus.lower import lower
 from tests.forms.cases import CASES
@@ -128,6 +128,32 @@ def test_one_kernel_takes_every_size_and_refuses_the_rest():
 def test_a_dynamic_product_keeps_tma_and_the_tensor_cores():
     source = kernel_of(CASES["dynamic_tensor_cores"].text.replace("200, max=1000", "4096, max=9000")).source
     assert "wgmma" in source and "cp.async.bulk.tensor" in source
+
+
+def product_in_bands(rows, columns):
+    program = nt.parse(
+        f"M = {rows}\nN = {columns}\nA: float16[M, 32]\nB: float16[32, N]\nC: float16[M, N]\n"
+        "C[i, j] += A[i, k] * B[k, j]"
+    )
+    space = Space(program.outputs, H100, Options())
+    knobs = next(x for x in space.starts() if x["store"] == "tma") | {"block_order": 8, "persistent": False}
+    return program, knobs, verified(lower(space.schedule(knobs), program.args, H100)).module
+
+
+@pytest.mark.parametrize("columns", ["2048", "dynamic(2048, max=4096, multiple_of=8)"])
+def test_tma_stores_a_dynamic_product_whose_blocks_go_in_bands(columns):
+    program, _, module = product_in_bands("dynamic(2048, max=9000)", columns)
+    draws = np.random.default_rng(0)
+    a = draws.integers(-3, 4, (131, 32)).astype("float16")
+    b = draws.integers(-3, 4, (32, 2048 if columns.isdigit() else 264)).astype("float16")
+    assert np.array_equal(emulated(program, module, [a, b])[0], a @ b)
+
+
+@pytest.mark.parametrize(("rows", "count"), [("dynamic(2048, max=9000)", 131), ("2900", 2900)])
+def test_bands_start_no_block_past_the_last_row(rows, count):
+    program, knobs, module = product_in_bands(rows, 2048)
+    (launch,) = specialise.at_sizes(module, dict.fromkeys(program.dynamic, count)).launches
+    assert math.prod(launch.grid) == math.ceil(count / knobs["block_m"]) * 2048 // knobs["block_n"]
 
 
 def test_workspace_follows_the_size():

@@ -1,9 +1,12 @@
 """Fused attention is about as accurate as PyTorch's, and masked rows are what the formulas say."""
 
+import numpy as np
 import pytest
 
 import nautilus as nt
 from nautilus import frontends
+from nautilus.ir import dtypes
+from tests.kernels import H100
 
 pytestmark = pytest.mark.gpu
 SAMPLES = {sample.name: sample.text for sample in frontends.samples()}
@@ -54,3 +57,37 @@ def test_masked_tile_and_masked_row(torch):
     )
     assert earlier_only[0, 0, 0].isnan().all()
     assert (earlier_only[0, 0, 3] == 1).all()
+
+
+SCORES = """
+s.cache_operands("S", ["i", "k"], "shared", dtype="{dtype}")
+s.cache_operands("S", ["j", "k"], "shared", dtype="{dtype}")
+s.cache_write("S", "local")
+s["S"].split("i", factor=64, names=["i_block", "i_tile"])
+s["S"].bind("i_block", "blockIdx.x")
+s["S_local"].compute_at("S", "i_block")
+s["S_local"].split("k", factor={depth}, names=["k_tile", "k_inner"])
+s["S_local"].reorder("k_tile", "k_inner", "i", "j")
+s["A_shared"].compute_at("S_local", "k_tile")
+s["A_shared"].swizzle()
+s["B_shared"].compute_at("S_local", "k_tile")
+s["B_shared"].swizzle()
+s["S_local"].tensorize("k_inner", "{instruction}", [4, 1])
+s["S"].cooperate("i_tile")
+"""
+
+
+@pytest.mark.parametrize("dtype", dtypes.HALVES)
+def test_scores_have_the_same_bits_by_either_instruction_and_either_way_round(dtype):
+    """One pass subtracts another's maximum from the scores that it has computed for itself."""
+    if nt.target.cuda().arch != H100.arch:
+        pytest.skip("needs wgmma")
+    program = nt.parse(f"A: {dtype}[128, 256]\nB: {dtype}[128, 256]\nS[i, j] += A[i, k] * B[j, k]")
+    random, found = np.random.default_rng(0), set()
+    spread = 2.0 ** (random.uniform(-1, 1, (2, 128, 256)) * np.arange(128)[:, None] / 10)
+    a, b = (random.normal(size=spread.shape) * spread).astype(dtypes.to_numpy(dtype))
+    for instruction, depth in ("mma", 32), ("wgmma", 256):
+        steps = SCORES.format(dtype=dtype, depth=depth, instruction=instruction)
+        kernel = nt.build(nt.Schedule.from_python(program.outputs, steps), program.args)
+        found |= {kernel(a, b).tobytes(), kernel(b, a).T.tobytes()}
+    assert len(found) == 1

@@ -1,5 +1,6 @@
 """Dependent reductions become one pass, however they are spelled; where they cannot, the reason is given."""
 
+import random
 from functools import partial
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import nautilus as nt
 from nautilus import auto, emulate
+from nautilus.auto.partition import divide
 from nautilus.errors import ScheduleError
 from nautilus.ir import thread, tile
 from nautilus.ir.instructions import Mma, Wgmma
@@ -60,9 +62,12 @@ def attention(spelling, dtype="bfloat16", **sizes):
 
 
 def with_knobs(program, **wanted):
-    space = auto.Space(program.outputs, H100)
-    points = (point for draw in (space.starts, partial(space.sample, 300)) for point in draw())
-    return space.schedule(next(point for point in points if wanted.items() <= point.items()))
+    """Of its one launch, before the cost model has its say, which at these sizes may be to store."""
+    partition = divide(lambda: nt.Schedule(program.outputs), H100, auto.Options())
+    (launch,) = partition.launches
+    draws = partial(launch.rule.best_guesses, 32), partial(launch.rule.sample, 300, random.Random(0))
+    knobs = next(point for draw in draws for point in draw() if wanted.items() <= point.items())
+    return partition.schedule_with(lambda _: knobs)
 
 
 def instructions(program, schedule):
@@ -174,7 +179,8 @@ def test_other_chains(name):
     assert all(dependence.fused for dependence in auto.dependences(program.outputs, H100, fused)[1])
     for schedule in auto.Space(program.outputs, H100, fused).sample_schedules(3):
         assert ".roll(" in schedule.to_python()
-        assert lower(schedule, program.args, H100).module.workspace_bytes < 70 * 200 * 4
+        pieces = sum(x.tensor.nbytes for x in schedule.stages if x.cut and x.scope == "global")
+        assert lower(schedule, program.args, H100).module.workspace_bytes - pieces < 70 * 200 * 4
         assert_right(program, schedule)
 
 

@@ -10,8 +10,8 @@ from nautilus import codegen, emulate, runtime
 from nautilus.analysis.sampling import evaluate
 from nautilus.auto import Options
 from nautilus.auto.partition import divide
-from nautilus.graph.patterns import chain_forms
-from nautilus.ir import thread, tile
+from nautilus.graph.patterns import chain_forms, pieces
+from nautilus.ir import freedoms, thread, tile
 from nautilus.ir.index import index
 from nautilus.ir.instructions import Wgmma
 from nautilus.lower import lower
@@ -48,7 +48,8 @@ def small(name, **sizes):
 
 
 def rules(program):
-    return [type(launch.rule).__name__ for launch in partition(program).launches]
+    """Of a choice of two, the one for ordinary arithmetic."""
+    return [type(launch.rule.chosen({})).__name__ for launch in partition(program).launches]
 
 
 @pytest.mark.parametrize("name", COMPOSED)
@@ -59,15 +60,27 @@ def test_each_is_found_at_any_size(name):
 @pytest.mark.parametrize("seed", range(3 if LONG else 1))
 @pytest.mark.parametrize("name", COMPOSED)
 def test_each_is_right_and_safe(name, seed):
-    schedule = sampled(program := small(name), seed)
+    schedule = sampled(program := small(name), seed, pieces=False)
     assert_right(program, schedule, seed=seed + len(name))
+    assert not LONG or unsafe_steps(schedule) == []
+
+
+@pytest.mark.parametrize("name", [name for name in COMPOSED if name.endswith("in float32")])
+def test_each_is_right_in_pieces_too(name, monkeypatch):
+    monkeypatch.setattr(pieces, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(pieces, "_FEWEST_TERMS", 1)
+    schedule = sampled(program := small(name), len(name), pieces=True)
+    assert freedoms.PIECES in schedule.freedoms
+    assert_right(program, schedule, seed=len(name))
     assert not LONG or unsafe_steps(schedule) == []
 
 
 @pytest.mark.parametrize("name", COMPOSED if LONG else ["gated layer", "window and first tokens"])
 def test_each_compiles_and_stores_no_product(name, nvrtc):
     program = nt.parse(COMPOSED[name].text)
-    schedule = partition(program, disable=["padding"]).schedule_with(lambda x: x.rule.best_guesses(1)[0])
+    schedule = partition(program, disable=["padding", "pieces"]).schedule_with(
+        lambda x: x.rule.best_guesses(1)[0]
+    )
     module = lower(schedule, program.args, H100).module
     assert module.workspace_bytes < max(tensor.size for tensor in program.tensors)  # a quarter of its bytes
     assert runtime.compile_source(codegen.print_module(module, "kernel", H100).text, H100).cubin

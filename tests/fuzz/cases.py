@@ -12,7 +12,17 @@ from nautilus.lower import lower
 from nautilus.schedule import Schedule
 from nautilus.target import Target
 from tests import kernels
-from tests.fuzz import expressions, extremes, forms, graphs, schedules
+from tests.fuzz import (
+    attention,
+    convolutions,
+    expressions,
+    extremes,
+    forms,
+    graphs,
+    pieces,
+    quantized,
+    schedules,
+)
 
 _ANY_FAMILY = (expressions.arbitrary, expressions.familiar, expressions.contraction)
 # For each mode: its families of programs, its ways to schedule them, and how much more work they may be.
@@ -21,8 +31,17 @@ MODES = {
     "several_outputs": ((expressions.exposed,), ("sampled",) * 3 + ("mutated",), 5),
     "tensor_cores": ((expressions.for_tensor_cores,), ("sampled",) * 5 + ("mutated",), 50),
     "attention": ((expressions.attention,), ("sampled",) * 5 + ("default",), 100),
+    "attention_gradients": ((attention.gradient,), ("fused",), 100),
+    "convolutions": ((convolutions.convolution,), ("sampled",) * 7 + ("default",), 1),
     "composed": ((expressions.composed,), ("sampled",), 300),
     "extreme": ((expressions.delicate,) * 2 + _ANY_FAMILY, ("default", "sampled", "sampled"), 1),
+    "pieces": ((pieces.product,) * 6 + (pieces.convolution,) * 2 + (pieces.attention,), ("in_pieces",), 1),
+    "quantized": (
+        (quantized.both_narrow, quantized.packed_weights) * 5
+        + (quantized.packed_times_vector, quantized.convolution),
+        ("sampled",) * 7 + ("default",),
+        1,
+    ),
     "forms": (
         (forms.chain,) * 7 + (expressions.sample_beyond_a_formula,),
         ("sampled",) * 4 + ("improvised", "mutated"),
@@ -63,10 +82,15 @@ def draw_case(mode, seed, targets, work):
         store, fuse = ([name for name in stages if draws.random() < 0.08] for _ in range(2))
         options = replace(any_options(draws), store=store, fuse=set(fuse).difference(store))
         return schedule_for(text, draws.choice(targets), way, options, draws)
-    disable = ["wgmma"] * (seed % 2) + [name for name in ("tma", "padding") if draws.random() < 0.1]
-    options = Options(mode == "tensor_cores", False, disable)
+    by_warps = seed % (4 if mode == "pieces" else 2) == 1
+    disable = ["wgmma"] * by_warps + [name for name in ("tma", "padding") if draws.random() < 0.1]
+    options = Options(mode in ("tensor_cores", "convolutions"), False, disable)
     case = schedule_for(text, draws.choice(targets), way, options, draws)
-    return replace(case, is_extreme=mode == "extreme")
+    is_plain = not (case.program.dynamic or any(x.old for x in case.program.results))
+    is_due = {"pieces": seed % 3 > 0, "quantized": seed % 5 == 0, "convolutions": seed % 4 == 0}.get(
+        mode, False
+    )
+    return replace(case, is_extreme=mode == "extreme" or (is_plain and is_due))
 
 
 def trials_of(case, module, seed, count=1):
@@ -114,6 +138,8 @@ def schedule_for(text, target, way, options, draws):
         elif way == "default":
             space = Space(program.outputs, target, options)
             schedule = space.schedule(space.default())
+        elif way == "in_pieces":
+            schedule = pieces.in_pieces(program, target, options, draws)
         else:
             schedule = getattr(schedules, way)(program, target, options, draws)
     except Exception as error:

@@ -170,8 +170,12 @@ def delicate(draws, work):
     return resized("\n".join(lines), draws, 20 * work, AWKWARD[3:])
 
 
+def attention_samples():
+    return [x.text for x in samples() if x.name.startswith("attention") and "backward" not in x.name]
+
+
 def attention(draws, work):
-    text = draws.choice([sample.text for sample in samples() if sample.name.startswith("attention")])
+    text = draws.choice(attention_samples())
     text = text.replace("bfloat16", draws.choice(["bfloat16", "bfloat16", "float16", "float32"]))
     heads, depth = draws.choice([1, 2, 3]), draws.choice([16, 24, 32, 64, 64, 96, 128])
     return resized(text, draws, work, AWKWARD[5:], B=draws.choice([1, 1, 2]), H=heads, D=depth)

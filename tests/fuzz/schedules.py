@@ -3,6 +3,7 @@
 import contextlib
 
 from nautilus.auto import Space
+from nautilus.auto.partition import divide
 from nautilus.emulate.plan import whole_work
 from nautilus.errors import NautilusError
 from nautilus.lower import lower
@@ -20,6 +21,20 @@ def sampled(program, target, options, draws):
     points = space.sample(6, draws.randrange(2**32))
     assert points, "the space is empty"
     return space.schedule(max(points, key=lambda point: "wgmma" in point.values()))
+
+
+def fused(program, target, options, draws):
+    """As `sampled`, but nothing is stored for speed's sake, and so nothing need be priced."""
+
+    def knobs(launch):
+        points = launch.rule.sample(6, draws)
+        return max(points, key=lambda x: ("wgmma" in x.values(), "producer" in x.values()))
+
+    schedule = divide(lambda: Schedule(program.outputs), target, options).schedule_with(knobs)
+    bound = (x for x in schedule.stages if any(loop.unit == "blockIdx.x" for loop in x.tree.leaves))
+    for stage in (x for x in bound if x.approximates and draws.random() < 0.3):
+        stage.persist(draws.choice([1, 3, 7]))
+    return schedule
 
 
 def work_of(schedule, program, target):
@@ -153,8 +168,10 @@ class _Mover:
         self.call(self.stage, self.pick(["unroll", "vectorize"]), self.loop())
 
     def vectorize(self):
-        last = self.pick(self.stage.leaf_iter_vars[-1:])
-        self.call(self.stage, "vectorize", self.call(self.stage, "split", last, self.pick([2, 4, 8]))[1])
+        last, width = self.pick(self.stage.leaf_iter_vars[-1:]), self.pick([2, 4, 8])
+        if self.draws.random() < 0.4:
+            self.call(self.stage, "align", last, width, self.pick([None, self.operand()]))
+        self.call(self.stage, "vectorize", self.call(self.stage, "split", last, width)[1])
 
     def place(self, tensor):
         """At a loop of one of its readers, or of a stage that the reader is computed in."""
@@ -211,9 +228,9 @@ class _Mover:
 
     def store(self):
         tile = self.draws.choice([x for x in self.schedule.stages if x.scope == "shared"] or [self.stage])
-        self.call(
-            tile, *self.pick([("transpose",), ("pad_rows", self.factor()), ("swizzle",), ("swizzle", 32)])
-        )
+        ways = [("transpose",), ("pad_rows", self.factor()), ("swizzle",), ("swizzle", 32)]
+        ways += [("widen", loop, self.factor(), self.pick([1, 4])) for loop in tile.axis[-1:]]
+        self.call(tile, *self.pick(ways))
 
     def pipeline(self):
         hosts = [stage.host for stage in self.schedule.stages if stage.host and stage.scope == "shared"]
@@ -255,9 +272,11 @@ class _Mover:
         """The primitives of the graph level apply to few stages, so each is tried wherever it might."""
         steps = []
         for stage in self.schedule.stages:
-            steps += [("unround", stage), ("reuse", self.stage, stage)]
+            steps += [("unround", stage), ("recentre", stage), ("reuse", self.stage, stage)]
+            steps += [("expand", stage, inner) for inner in self.schedule.uses.sources(stage.written_out)]
             steps += [("separate", stage, loop) for loop in stage.axis]
-            steps += [("narrow", stage, loop) for loop in stage.reduce_axis]
+            steps += [("narrow", stage, loop, self.pick([False, True])) for loop in stage.tree.roots]
+            steps += [("pad_terms", stage, loop, self.factor()) for loop in stage.reduce_axis]
             steps += [
                 ("sum_first", stage, [loop], self.pick([None, "float64"])) for loop in stage.reduce_axis
             ]

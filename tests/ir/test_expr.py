@@ -5,12 +5,27 @@ import math
 import operator
 import pickle
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nautilus.ir import dtypes
-from nautilus.ir.expr import Const, all_of, cast, conjuncts, const, exponent_of, named, op, slack, substitute
+from nautilus.ir.expr import (
+    Const,
+    all_of,
+    cast,
+    conjuncts,
+    const,
+    exponent_of,
+    holds_within,
+    less,
+    named,
+    op,
+    slack,
+    substitute,
+)
 from nautilus.ir.index import Index, Var, index
+from nautilus.ir.sizes import Size
 
 A, B = Var("a", 6), Var("b", 4, lo=-1)
 PLACES = [{A: a, B: b} for a, b in itertools.product(range(6), range(-1, 3))]
@@ -77,6 +92,27 @@ def test_slack_is_at_least_zero_just_where_the_condition_holds(pair):
     assert [value(op("not", condition), place) for place in PLACES] == [not truth for truth in truths]
     if (gap := slack(condition)) is not None:
         assert [gap.evaluate(place) >= 0 for place in PLACES] == truths
+
+
+weights = st.integers(-9, 9)
+sums = st.builds(
+    lambda a, b, c, n, d: A * a + B * b + (A + B + c) // n * d + c, *[weights] * 3, st.integers(2, 4), weights
+)
+
+
+@fuzz
+@given(sums, sums)
+def test_what_holds_within_an_edge_holds_at_each_place_there(gap, edge):
+    if holds_within(op("le", index(0), gap), edge):
+        assert all(gap.evaluate(place) >= 0 for place in PLACES if edge.evaluate(place) >= 0)
+
+
+@pytest.mark.parametrize("rows", [Size("T", 100, high=999).extent, 12345])
+def test_a_tile_with_a_row_inside_the_tensor_is_among_its_tiles(rows):
+    tile, row, count = Var("tile", 2000), Var("row", 8), -(-rows // 8)
+    edge = index(rows) - 1 - tile * 8 - row
+    assert holds_within(less(tile, count), edge)
+    assert not holds_within(less(tile + 1, count), edge)
 
 
 def test_floats_are_left_alone():

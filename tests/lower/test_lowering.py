@@ -174,3 +174,19 @@ def test_loops_over_a_local_array_are_unrolled_only_if_it_fits_in_registers(leng
     (launch,) = lowered(text, steps).module.launches
     loops = [x for x in thread.statements(launch.body) if isinstance(x, thread.For) and x.var.extent == 8]
     assert [loop.unroll for loop in loops] == [unrolled] * 2
+
+
+@pytest.mark.parametrize(
+    ("formula", "has_pow"),
+    [
+        ("Y[i, j] = 2 ** X[i, j]", False),
+        ("Y[i, j] = X[i, j] * 2.0 ** (E[i] - 127)", False),
+        ("top[i] = max(X[i, j] for j in range(64))\nY[i] += 2 ** (X[i, j] - top[i])", False),
+        ("Y[i, j] = 3 ** X[i, j]", True),
+    ],
+)
+def test_a_power_of_two_needs_no_general_power(formula, has_pow):
+    program = nt.parse(f"X: float32[8, 64]\n{'E: uint8[8]' * ('E[' in formula)}\n{formula}")
+    schedule = nt.default_schedule(program.outputs, H100)
+    assert ("powf(" in nt.build(schedule, program.args, H100).source) == has_pow
+    assert_right(program, schedule)

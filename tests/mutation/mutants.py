@@ -35,7 +35,7 @@ def _formula(stage):
 
 def of_module(module, change, draws):
     """`change` gives the ways to spoil a statement, each as the statements that take its place."""
-    statements = (each for launch in module.launches for each in thread.statements(launch.body))
+    statements = (each for launch in module.launches for each in _usual(launch.body))
     places = [(statement, wrong) for statement in statements for wrong in change(statement)]
     if not places:
         return None
@@ -47,6 +47,15 @@ def of_module(module, change, draws):
         )
 
     return replace(module, launches=tuple(replace(each, body=spoil(each.body)) for each in module.launches))
+
+
+def _usual(block):
+    """Without the slow paths. The checks' inputs do not overflow, so those are left to the fuzzers."""
+    for statement in block:
+        if not (isinstance(statement, If) and statement.is_rare):
+            yield statement
+            for inner in thread.blocks_of(statement):
+                yield from _usual(inner)
 
 
 def _in_values(change):

@@ -27,6 +27,7 @@ TEXTS = {sample.name: sample.text for sample in frontends.samples()}
 SIZES = {
     "attention": {"B": 2, "H": 1, "L": 20, "T": 72, "D": 16},
     "attention_alibi": {"B": 1, "H": 2, "T": 40, "D": 16},
+    "attention_backward": {"H": 1, "T": 40, "D": 16},
     "attention_causal": {"B": 1, "H": 1, "T": 72, "D": 16, "WINDOW": 30},
     "attention_softcap": {"B": 1, "H": 1, "T": 72, "D": 16},
     "conv2d": {"N": 2, "C": 3, "F": 5, "H": 6, "W": 7},
@@ -38,6 +39,7 @@ SIZES = {
     "layernorm": {"M": 24, "N": 72},
     "rms_norm": {"M": 24, "N": 72},
     "adamw": {"N": 300},
+    "n_body": {"N": 40},
     "paged_decoding": {"B": 3, "H": 4, "GROUP": 2, "D": 16, "PAGE": 8, "PAGES": 7, "LONGEST": 24},
     "sparse_matvec": {"ROWS": 60, "ENTRIES": 500},
     "top_k": {"T": 24, "EXPERTS": 20, "K": 2},
@@ -88,6 +90,12 @@ def differs(program, right, wrong):
     return False
 
 
+def runs_otherwise(name, mutant):
+    """Not so if the mutant only writes out a rounding that the right kernel makes too."""
+    program, right = original(name)
+    return differs(program, *(partial(emulated, x.program, x.lowered.module) for x in (right, mutant)))
+
+
 def formula_mutant(name, kind, draws):
     """The kernel, and how to compute the original's outputs and its own."""
     program, _ = original(name)
@@ -127,7 +135,8 @@ def test_every_mutant_is_caught_or_equivalent(level):
                 except CheckError:
                     caught[kind] += 1
                 else:
-                    missed += [f"{name}: {kind}"] * differs(original(name)[0], right, wrong)
+                    is_wrong = differs(original(name)[0], right, wrong) and runs_otherwise(name, kernel)
+                    missed += [f"{name}: {kind}"] * is_wrong
         assert count
     print(f"\n{caught.total()} of {tried.total()} caught; passed: {dict(tried - caught)}")
     assert not missed

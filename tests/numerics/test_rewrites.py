@@ -372,7 +372,7 @@ def test_an_unsafe_step_is_the_user_s_choice_and_is_named(text, steps, risk):
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        (product("A[i, k] * B[k, j]", "int8", "int32"), "bfloat16(A[i, k])"),
+        (product("A[i, k] * F[k, j]", "int8", "int32", "F: int32[64, 64]"), "int8 or uint8"),
         (product("(label[i] == k) * B[k, j]", extra="label: int32[64]"), "W[label[i], j]"),
         (product("A[i, k] * B[k, j] * s[j]", extra="s: float32[64]"), "after the sum"),
     ],

@@ -9,11 +9,12 @@ import pytest
 import nautilus as nt
 
 FUNCTIONS = """
-    abs acos asin atan atan2 ceil clamp cos cosh erf exp exp2 expm1 floor gelu isinf isnan log log1p log2 max
-    min relu round rsqrt sigmoid sign silu sin sinh softplus sqrt tan tanh trunc uniform where
+    abs acos asin atan atan2 ceil clamp cos cosh erf erfc exp exp2 expm1 floor gelu isinf isnan log log1p log2
+    max min relu round rsqrt sigmoid sign silu sin sinh softplus sqrt tan tanh trunc uniform where
 """
 DEFINING = """
-    argmax argmin compute dynamic einsum parse placeholder prod recurrence reduce_axis scatter sum update
+    argmax argmin compute detach dynamic einsum parse placeholder prod recurrence reduce_axis scatter sum
+    update
 """
 SCHEDULING = "AutoScheduler Schedule create_schedule default_schedule sample_schedules thread_axis"
 THE_REST = "Kernel NautilusError build check from_torch grad search studio target"

@@ -88,3 +88,35 @@ def test_the_answers_for_a_large_input_need_only_its_pattern():
 def test_the_negative_kind_can_be_asked_for():
     program = parse("X: float32[40]\nY[i] = 2 * X[i]")
     assert all((reference.sample_inputs(program, seed, negative=True)[0] < 0).all() for seed in range(3))
+
+
+def test_small_inputs_give_a_softmax_maxima_of_exactly_zero():
+    program = parse("""
+Q: f32[24, 16]
+K: f32[8, 16]
+V: f32[8]
+S[i, j] += Q[i, d] * K[j, d]
+top[i] = max(S[i, j] / 4 for j in range(8))
+O[i] += exp(S[i, j] / 4 - top[i]) * V[j]
+""")
+    (sample,) = (x for x in reference.choose_samples(program) if x.kind == "small")
+    q, k, v = reference.draw(program, sample)
+    top = (q @ k.T).max(axis=1)
+    assert top.any() and not top.all() and v.all()
+
+
+def test_capped_scores_are_driven_to_their_lowest():
+    program = parse("""
+X: f32[8, 16]
+S[i, j] = 50 * tanh(X[i, j] / 50)
+top[i] = max(S[i, j] for j in range(16))
+Y[i] += exp(S[i, j] - top[i])
+""")
+    inputs = (reference.draw(program, sample)[0] for sample in reference.choose_samples(program))
+    assert min(50 * np.tanh(x.max(axis=1).min() / 50) for x in inputs) < -45
+
+
+def test_a_recurrence_is_started_afresh_by_factors_of_zero():
+    text = "a: f32[64]\nx: f32[64]\nh: f32[64]\nh[t] = a[t] * (h[t - 1] if t > 0 else 0) + x[t]"
+    a, x = by_kind(parse(text))["borderline"]
+    assert a.any() and ((a == 0) & (x == 1)).any()

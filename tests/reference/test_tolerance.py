@@ -309,6 +309,27 @@ def test_overflow_and_underflow_of_the_type_pass():
     assert np.isinf(expected.tolerance).tolist() == [True, True, False]
 
 
+def test_a_sum_may_overflow_earlier_by_a_constant_factor_that_leaves_it():
+    program = parse("X: f32[2]\nY: f32[1]\nY[i] = sum(X[k] / 4 for k in range(2))")
+    check(program, [f32([2e38, 2e38])], [np.inf])
+    for x, strict in (2e38, True), (1e38, False):
+        with pytest.raises(CheckError):
+            check(program, [f32([x, x])], [np.inf], strict=strict)
+
+
+def test_a_sum_across_rows_may_skip_one_that_is_wholly_masked():
+    program = parse("""
+X: f32[2, 2]
+S[i, j] = X[i, j] if j < i else -inf
+top[i] = max(S[i, j] for j in range(2))
+E[i, j] = exp(S[i, j] - top[i])
+Y[j] = sum(E[i, j] for i in range(2))
+""")
+    x = f32([[1, 2], [3, 4]])
+    check(program, [x], [np.nan, np.nan])
+    check(program, [x], [1, 0])
+
+
 def test_a_masked_term_may_be_skipped_though_its_other_factor_is_not_finite():
     program = parse(
         "V: f32[2, 1]\nO: f32[2, 1]\nO[i, d] = sum((1.0 if j <= i else 0.0) * V[j, d] for j in range(2))"

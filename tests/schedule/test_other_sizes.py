@@ -22,7 +22,8 @@ SAMPLES = {sample.name: sample.text for sample in frontends.samples()}
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_automatic_schedule_is_right_at_extents_1_and_0(name, small):
-    trace = nt.default_schedule(nt.parse(SAMPLES[name]).outputs, H100).to_json()
+    disable = ["pieces"] * (name == "gemm")  # their bulk copies are refused where rows are not aligned
+    trace = nt.default_schedule(nt.parse(SAMPLES[name]).outputs, H100, disable=disable).to_json()
     first, *_, last = small
     for sizes in dict.fromkeys(small, 1), *(small | {x: n} for x in (first, last) for n in (1, 0)):
         program = nt.parse(SAMPLES[name], **sizes)

@@ -119,7 +119,7 @@ def test_a_named_chip_with_other_memory_has_its_own_peak(device, gb_per_s):
 def test_dense_16_bit_peaks_are_the_data_sheets(device, tflops):
     gpu = catalogue.describe(device)
     assert round(gpu.peak_flops("float16", tensor_cores=True) / 1e12) == tflops
-    assert gpu.tf32_lanes == gpu.tensor_lanes // 2
+    assert gpu.peak_flops("float32", tensor_cores=True) == gpu.peak_flops("float16", tensor_cores=True) / 2
 
 
 def test_a_gpu_measures_for_its_own_chip_whatever_speeds_a_stored_run_gave_it():

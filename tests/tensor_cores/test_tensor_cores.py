@@ -7,7 +7,7 @@ from nautilus import auto
 from nautilus.errors import ScheduleError
 from nautilus.ir import instructions, thread
 from nautilus.lower import lower
-from tests.kernels import H100, assert_right, assert_steps_right, lowered
+from tests.kernels import H100, ON_WGMMA, assert_right, assert_steps_right, lowered
 
 PRODUCT = "M, N, K = 72, 88, 104\nA: bfloat16[M, K]\nB: bfloat16[K, N]\nC[i, j] += A[i, k] * B[k, j]"
 CONTRACTIONS = {
@@ -43,9 +43,9 @@ def test_contractions(name, unit, product):
         assert_right(program, schedule)
 
 
-def test_float32_uses_tensor_cores_only_on_request():
+def test_float32_is_rounded_to_tf32_only_on_request():
     program = nt.parse(PRODUCT.replace("bfloat16", "float32"))
-    assert "tensorize" not in nt.default_schedule(program.outputs, H100).to_python()
+    assert not any("tf32" in x.to_python() for x in nt.sample_schedules(program.outputs, H100, count=4))
     for schedule in nt.sample_schedules(program.outputs, H100, count=4, tf32=True):
         assert any("TF32" in freedom for freedom in lower(schedule, program.args, H100).module.freedoms)
         assert_right(program, schedule, tf32=True)
@@ -80,32 +80,9 @@ def test_the_t4_gets_the_ordinary_path_and_a_note():
     assert "sm_80 or newer" in auto.notes(program.outputs, gpu)[0]
 
 
-BY_HAND = """
-s.cache_read("A", "shared", ["C"])
-s.cache_read("B", "shared", ["C"])
-s.cache_write("C", "local")
-s["C"].tile("i", "j", 64, 32)
-s["C"].fuse("i_outer", "j_outer", name="block")
-s["C"].bind("block", "blockIdx.x")
-s["C"].cooperate("i_inner")
-s["C"].persist(2)
-s["C_local"].compute_at("C", "block")
-s["C_local"].split("k", factor=32)
-s["C_local"].reorder("k_outer", "k_inner", "i", "j")
-s["A_shared"].compute_at("C_local", "k_outer")
-s["B_shared"].compute_at("C_local", "k_outer")
-s["A_shared"].swizzle()
-s["B_shared"].swizzle()
-s["A_shared"].bulk_copy()
-s["B_shared"].bulk_copy()
-s["C_local"].tensorize("k_inner", "wgmma", [4, 1])
-s["C_local"].pipeline("k_outer", 3, producer=True)
-"""
-
-
 @pytest.mark.parametrize("producer", [True, False])
 def test_a_ring_runs_on_from_one_tile_of_a_persistent_block_to_the_next(producer):
-    assert_steps_right(PRODUCT, BY_HAND.replace("producer=True", f"producer={producer}"))
+    assert_steps_right(PRODUCT, ON_WGMMA.replace("producer=True", f"producer={producer}"))
 
 
 @pytest.mark.parametrize(
@@ -124,9 +101,27 @@ def test_a_ring_runs_on_from_one_tile_of_a_persistent_block_to_the_next(producer
 )
 def test_a_request_that_cannot_be_met_names_the_precondition(old, new, precondition):
     with pytest.raises(ScheduleError, match=precondition):
-        lowered(PRODUCT.replace(old, new), BY_HAND.replace(old, new))
+        lowered(PRODUCT.replace(old, new), ON_WGMMA.replace(old, new))
 
 
 def test_hopper_instructions_are_refused_elsewhere():
     with pytest.raises(ScheduleError, match="Hopper"):
-        lowered(PRODUCT, BY_HAND, nt.target.cuda("a100"))
+        lowered(PRODUCT, ON_WGMMA, nt.target.cuda("a100"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A: float16[64, 8, 16]\nB: float16[128, 16, 8]\nC[i, j] += A[i, a, b] * B[j, b, a]",
+        "A: float16[128, 8, 16]\nB: float16[16, 8, 64]\nC[i, j] += A[i, b, a] * B[a, b, j]",
+        "A: float16[64, 128]\nB: float16[64, 64, 2]\nC[i, j] += A[i, 2 * k + h] * B[j, k, h]",
+        "A: int8[64, 128, 1]\nB: int8[64, 128, 1]\nC[i, j] += A[i, a, b] * B[j, a, b]",
+        "A: int8[64, 32, 16]\nB: int8[64, 32, 16]\ns: float32[64, 16]\n"
+        "C[i, j] += A[i, a, b] * B[j, a, b] * s[j, b]",
+    ],
+)
+def test_summed_axes_in_any_order_lower_with_every_way_of_loading(text):
+    program = nt.parse(text)
+    space = auto.Space(program.outputs, H100)
+    for knobs in {x.get("load"): x for x in space.sample(20)}.values():
+        assert_right(program, space.schedule(knobs), seed=0)

@@ -20,6 +20,7 @@ from tests.long import LONG
 H100 = by_name("h100")
 SAMPLES = {sample.name: sample.text for sample in frontends.samples()}
 _QUICK = ["attention_causal", "column_sum", "embedding", "gemm_bf16", "max_pool", "softmax", "transpose"]
+_QUICK += ["batched_gemm", "conv2d", "gram"]  # in pieces
 NAMES = [*(SAMPLES if LONG else _QUICK), "naive", "pipelining", "ragged-edges:2", "reduction-fusion"]
 ARITHMETIC = re.compile(r"[-+*/%() \d.e]*")
 

@@ -37,6 +37,8 @@ def parts_of(module):
 def test_every_step_stays_and_every_tensor_fits(name):
     (program, schedule), small = original(name), miniature(name)
     kept, launches = list(schedule.trace), len(lower(schedule, program.args, H100).module.launches)
+    if name == "attention_backward":  # 16 values of lse or delta are too few for the copy engine
+        kept = [x for x in kept if not (x.primitive == "bulk_copy" and x.stage.startswith(("lse", "delta")))]
     if any(step.primitive in STAGES_BY_SIZE for step in kept):
         kept = [step for step in kept if (step, None) not in small.steps]
     else:
@@ -72,6 +74,24 @@ def test_a_split_sum_on_tensor_cores_keeps_whole_tiles():
     assert {"rfactor", "tensorize"} <= {step.primitive for step in schedule.trace}
     small = watch.shrink(program, schedule, H100)
     assert all(new for _, new in small.steps) and max(x.size for x in small.program.args) <= 8192
+    Run(small).assert_true()
+
+
+@pytest.mark.parametrize(("dtype", "stride"), [("bfloat16", 1), ("float32", 2)])
+def test_a_convolution_with_halos_keeps_every_step(dtype, stride):
+    program = frontends.parse(f"""
+N, C, F, H = 32, 64, 128, 128
+X: {dtype}[N, C, H, H]
+G: {dtype}[F, C, 3, 3]
+P: {dtype}[N, C, H + 2, H + 2]
+Y: {dtype}[N, F, H // {stride}, H // {stride}]
+P[n, c, y, x] = X[n, c, y - 1, x - 1] if 1 <= y <= H and 1 <= x <= H else 0
+Y[n, f, y, x] += P[n, c, {stride} * y + r, {stride} * x + s] * G[f, c, r, s]
+""")
+    schedule = Space(program.outputs, H100, Options(tf32=True)).default_schedule()
+    assert {"widen", "tensorize"} <= {step.primitive for step in schedule.trace}
+    small = watch.shrink(program, schedule, H100)
+    assert all(new for _, new in small.steps) and shapes(small)[1:] == [(16, 16, 3, 3), (1, 16, 8, 8)]
     Run(small).assert_true()
 
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from nautilus.advise.mappings.threads import BLOCK, power_of_two
 from nautilus.auto.tactics.grid import bind_blocks
 from nautilus.auto.tactics.loops import accumulator_of, arrange, cut, gather
 from nautilus.auto.tactics.multiply import tile_terms
+from nautilus.auto.tactics.operands import spread_over_banks
+from nautilus.auto.tactics.packed import cache_exactly, read_once, stage_read
+from nautilus.auto.tactics.pieces import cut_sides, stretch_for
 from nautilus.graph.patterns.member import Member
-from nautilus.graph.patterns.operand_types import operand_type
+from nautilus.graph.patterns.pieces import CutProduct
+from nautilus.graph.patterns.products import Product
+from nautilus.graph.patterns.quantized import QuantizedProduct, for_tensor_cores, packed_read, packed_side
 from nautilus.graph.patterns.relations import contractions_before, own_axes, readers_of
 from nautilus.graph.patterns.structure import Contraction, largest_read, mapped
 from nautilus.ir import dtypes
@@ -20,9 +25,11 @@ from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.safety import Safety
-from nautilus.target.matrix_units import MATRIX_UNITS, WGMMA
+from nautilus.target import Target
+from nautilus.target.matrix_units import MATRIX_UNITS, MMA, WGMMA
 
 _SIDE, _DEPTH = 16, 16  # threads along each side of a block, and terms in a tile
+_FEW_ROWS = 32
 _ROW_BYTES = 128  # of a tile for tensor cores, which is the widest swizzle
 
 
@@ -45,9 +52,14 @@ class TiledProduct:
                 return TiledProduct(stage, reader, before[-1], contraction)
         return TiledProduct(stage, stage, Member(stage.name, formula, own_axes(formula)), contraction)
 
-    def operand_type(self, tf32: bool) -> str | None:
-        """In which tensor cores may take it."""
-        return operand_type(self.member, self.contraction, Safety(self.stage.schedule), tf32).dtype
+    def typed(self, target: Target, tf32: bool) -> Product | None:
+        """As tensor cores may take it."""
+        found = for_tensor_cores([(self.member, self.contraction)], Safety(self.stage.schedule), target, tf32)
+        return found[0] if found else None
+
+    def in_pieces(self) -> CutProduct | None:
+        """As tensor cores may take it, once its sides are cut."""
+        return CutProduct.of(self.member, self.contraction, Safety(self.stage.schedule), {})
 
     def cache(self, **typed: str) -> list[Stage]:
         found, schedule = self.contraction, self.stage.schedule
@@ -98,22 +110,81 @@ def shared_tiles(product: TiledProduct) -> None:
             _store(tile, _summed_axes(tile, stage, product.contraction.batch), terms_last=False)
 
 
-def tensor_tiles(product: TiledProduct, dtype: str, instruction: str) -> None:
+def tensor_tiles(product: TiledProduct, typed: Product, instruction: str) -> None:
     """As `shared_tiles`, but the warps multiply each pair of tiles on tensor cores."""
-    rows, columns, depth = product.contraction.shape
+    (rows, columns, depth), dtype = product.contraction.shape, typed.dtype or ""
     unit, root, item = MATRIX_UNITS[instruction], product.root, dtypes.size_of(dtype)
+    quantized = typed.quantized if isinstance(typed, QuantizedProduct) else None
     height, width = power_of_two(max(rows, unit.rows), 128), power_of_two(max(columns, 16), 128)
     warps = [height // 16, 1] if unit is WGMMA else [max(height // 64, 1), max(width // 32, 1)]
-    tiles = product.cache(dtype=dtype)
+    span = power_of_two(max(depth, 32 // item), _ROW_BYTES // item)
+    if isinstance(typed, CutProduct):
+        tiles, span = _cut_tiles(product.stage, typed), min(span, stretch_for(depth))
+        if unit is not WGMMA:  # a lane has two sets of sums, and the pieces of its fragments
+            height, span = min(height, 64), min(span, 32)
+            warps = [max(height // 32, 1), max(width // 32, 1)]
+    elif quantized:
+        tiles = [x for own in cache_exactly(product.stage, typed, lambda _: "shared").values() for x in own]
+        span = power_of_two(span, int(min(quantized.stretch, span)))
+    else:
+        tiles = product.cache(dtype=dtype)
     stage = accumulator_of(product.stage, root)
     block, row, _ = product.grid(height, width, "tile")
     stage.compute_at(root, block)
-    span = power_of_two(max(depth, 32 // item), _ROW_BYTES // item)
-    outer, within = tile_terms(stage, gather(stage, stage.reduce_axis), span, stage.axis)
+    last = typed.channel if isinstance(typed, CutProduct) else None
+    terms = sorted(stage.reduce_axis, key=lambda loop: loop.axis is last)
+    outer, within = tile_terms(stage, gather(stage, terms), span, stage.axis)
     for tile in tiles:
         as_matrix(tile, stage, product.contraction.batch)
         tile.compute_at(stage, outer)
     stage.tensorize(within, instruction, warps, **({"tf32": True} if item == 4 else {}))
+    if isinstance(typed, CutProduct) or (quantized and quantized.is_promoted):
+        stage.promote()
+    root.cooperate(row)
+
+
+def _cut_tiles(stage: Stage, typed: CutProduct) -> list[Stage]:
+    """Tiles of pieces. The launches that cut the sides also align their rows, and put channels last."""
+    cuts, schedule = {side: typed.cuts[side.role] for side in typed.sides}, stage.schedule
+    padding = {side: typed.channels_last(side) or {read: [] for read in side.unaligned} for side in cuts}
+    names: dict[object, str] = {x: schedule.names[schedule.tensor(x)] for x in schedule.names}
+    return [tile for own in cut_sides({typed: stage}, cuts, padding, names).values() for tile in own]
+
+
+def may_unpack(typed: Product, instructions: Collection[str]) -> bool:
+    """Whether its columns are packed. Beside many rows, only wgmma takes them from registers fast enough."""
+    is_plain = not isinstance(typed, QuantizedProduct) and packed_side(typed) is typed.columns
+    return is_plain and (typed.contraction.shape[0] <= _FEW_ROWS or WGMMA.name in instructions)
+
+
+def unpacking_tiles(product: TiledProduct, typed: Product) -> None:
+    """Packed columns stay so in shared memory, and are unpacked in registers.
+
+    With few rows, the warps share the terms too.
+    """
+    (rows, _, depth), root, schedule = product.contraction.shape, product.root, product.stage.schedule
+    tiles = cache_exactly(product.stage, typed, lambda side: "local" if side is typed.columns else "shared")
+    (plain,), (unpacked,) = tiles.values()
+    stage = accumulator_of(product.stage, root)
+    if rows <= _FEW_ROWS:
+        width, span = 64, power_of_two(max(depth, 128), 512)
+        instruction, warps = MMA.name, [1, 4, span // 128]
+    else:
+        width, span, instruction, warps = 128, 64, WGMMA.name, [1, 8]
+    block, row, _ = product.grid(power_of_two(max(rows, 16), 256), width, "tile")
+    stage.compute_at(root, block)
+    outer, within = tile_terms(stage, gather(stage, stage.reduce_axis), span, stage.axis)
+    as_matrix(plain, stage, product.contraction.batch)
+    for tile in plain, unpacked:
+        tile.compute_at(stage, outer)
+    packed = packed_read(unpacked.formula.term)
+    for read in read_once(unpacked.formula.loads):
+        name = schedule.names[schedule.tensor(read.source)]
+        if read is packed:
+            stage_read([unpacked], name, stage, outer).swizzle()
+        else:
+            spread_over_banks([stage_read([unpacked], name, root, block)])
+    stage.tensorize(within, instruction, warps)
     root.cooperate(row)
 
 

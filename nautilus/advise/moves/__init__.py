@@ -30,6 +30,8 @@ _FOR_A_LAUNCH = (
     fusion.fuse_rows,
     products.tile_product,
     products.use_tensor_cores,
+    products.multiply_in_pieces,
+    products.unpack_in_registers,
     threads.vectorize,
     threads.coarsen,
     threads.unroll,

@@ -74,10 +74,11 @@ def copy_in_bulk(launch: Launch) -> Iterator[Move]:
 
 
 def approximate(launch: Launch) -> Iterator[Move]:
-    """Only on tensor cores, where the operands' own rounding is far larger than its error."""
+    """Only where operands are rounded for the tensor cores, which errs far more."""
     nodes = expr.walk(*(formula.term for formula in launch.formulas.values()))
     slow = any(isinstance(node, expr.Op) and node.name in _APPROXIMABLE for node in nodes)
-    if slow and launch.on_tensor_cores and not launch.has("approximate"):
+    is_rounded = launch.on_tensor_cores and not any(stage.cut for stage in launch.stages)
+    if slow and is_rounded and not launch.has("approximate"):
         name = launch.root.name
         why = (
             "An exact exponential or quotient takes many instructions. "

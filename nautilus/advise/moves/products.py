@@ -7,13 +7,21 @@ from functools import partial
 
 from nautilus.advise.editing import Entry
 from nautilus.advise.mappings.threads import power_of_two, team_each, thread_each
-from nautilus.advise.mappings.tiles import TiledProduct, shared_tiles, tensor_tiles
+from nautilus.advise.mappings.tiles import (
+    TiledProduct,
+    may_unpack,
+    shared_tiles,
+    tensor_tiles,
+    unpacking_tiles,
+)
 from nautilus.advise.moves.rewriting import listed, rewritings
 from nautilus.advise.situation import Launch, Move, Situation
 from nautilus.errors import ScheduleError
+from nautilus.graph.patterns.pieces import are_worth_cutting
 from nautilus.graph.patterns.relations import own_axes
 from nautilus.graph.patterns.structure import Contraction
 from nautilus.schedule import Schedule, Stage
+from nautilus.schedule.pieces import PIECE_TYPE
 from nautilus.target.matrix_units import MMA, WGMMA
 
 
@@ -46,8 +54,9 @@ def use_tensor_cores(launch: Launch) -> Iterator[Move]:
     now, multiplying = launch.now, launch.estimate.counts.multiplying
     if multiplying and (multiplying.by_warpgroups or WGMMA.name not in now.instructions):
         return
-    if not (product := _product_of(launch)) or not (dtype := product.operand_type(now.options.tf32)):
+    if not (product := _product_of(launch)) or not (typed := product.typed(now.target, now.options.tf32)):
         return
+    dtype = typed.dtype or ""
     ratio = now.target.peak_flops(dtype, tensor_cores=True) / now.target.peak_flops()
     for name in now.instructions:
         title = f"Multiply on tensor cores, with {name}"
@@ -63,6 +72,58 @@ def use_tensor_cores(launch: Launch) -> Iterator[Move]:
         if not launch.on_tensor_cores or name == WGMMA.name:
             for make in _rewritings(launch, product, partial(_on_tensor_cores, now, name)):
                 yield Move(f"tensor cores {launch.root.name}", title, why, make, 2 * launch.estimate.time_us)
+
+
+def multiply_in_pieces(launch: Launch) -> Iterator[Move]:
+    now = launch.now
+    if launch.on_tensor_cores or not (now.instructions and now.options.allows("pieces")):
+        return
+    if not (product := _product_of(launch)) or product.typed(now.target, now.options.tf32):
+        return
+    if not (are_worth_cutting([product.contraction]) and (typed := product.in_pieces())):
+        return
+
+    def apply(instruction: str, found: TiledProduct) -> None:
+        if not (own := found.in_pieces()):
+            raise ScheduleError(f"The factors of {found.stage.name} cannot be cut into pieces.")
+        tensor_tiles(found, own, instruction)
+
+    ratio = now.target.peak_flops(PIECE_TYPE, tensor_cores=True) / now.target.peak_flops()
+    why = (
+        f"Three {PIECE_TYPE} pieces hold a float32 exactly. Tensor cores then take {typed.multiplications} "
+        f"products in the place of one, but at {ratio:.0f} times the rate, and no accuracy is lost."
+    )
+    for name in now.instructions:
+        title = f"Multiply in pieces on tensor cores, with {name}"
+        for make in _rewritings(launch, product, partial(apply, name)):
+            yield Move(f"pieces {launch.root.name}", title, why, make, 2 * launch.estimate.time_us)
+
+
+def unpack_in_registers(launch: Launch) -> Iterator[Move]:
+    now, sums = launch.now, [stage for stage in launch.stages if stage.formula.combiner]
+    is_done = any(stage.scope == "local" and not stage.formula.combiner for stage in launch.stages)
+    found = (
+        _find(now.simplified, sums[0]) if len(sums) == 1 and launch.on_tensor_cores and not is_done else None
+    )
+    if not (found and (typed := found.typed(now.target, False)) and may_unpack(typed, now.instructions)):
+        return
+
+    def apply(schedule: Schedule) -> Stage:
+        if not ((own := _find(schedule, sums[0])) and (product := own.typed(now.target, False))):
+            raise ScheduleError(f"Tensor cores cannot take {sums[0].name} as it is written.")
+        if not may_unpack(product, now.instructions):
+            raise ScheduleError(f"{sums[0].name} no longer reads a packed operand.")
+        unpacking_tiles(own, product)
+        return own.root
+
+    why = (
+        "The weights are unpacked on their way into shared memory, and are then moved at full size. They can "
+        "stay packed until each lane unpacks the elements that it hands to the tensor cores."
+    )
+    launches, rewrites = now.around([found.root.name, found.stage.name])
+    for make in rewritings(launches, apply, rewrites) if launches else ():
+        stake = sum(x.estimate.time_us for x in launches)
+        yield Move(f"unpack {found.stage.name}", "Unpack the weights in registers", why, make, stake)
 
 
 def same_mapping(launch: Launch, stage: Stage) -> Stage:
@@ -85,9 +146,9 @@ def same_mapping(launch: Launch, stage: Stage) -> Stage:
 
 
 def _on_tensor_cores(now: Situation, instruction: str, product: TiledProduct) -> None:
-    if not (dtype := product.operand_type(now.options.tf32)):
+    if not (typed := product.typed(now.target, now.options.tf32)):
         raise ScheduleError(f"Tensor cores cannot take {product.stage.name} as it is written.")
-    tensor_tiles(product, dtype, instruction)
+    tensor_tiles(product, typed, instruction)
 
 
 def _product_of(launch: Launch) -> TiledProduct | None:

@@ -55,7 +55,8 @@ def resize(launch: Launch) -> Iterator[Move]:
                 groups[shared, entry.given[argument]][position] = argument, stage, loop
     for (_, old), members in groups.items():
         _, stage, loop = next(iter(members.values()))
-        for new in (old * 2, old // 2):
+        # A promoted sum is accurate because its steps are short.
+        for new in (old // 2,) if loop.reduces and launch.has("promote") else (old * 2, old // 2):
             changes = {position: {argument: new} for position, (argument, _, _) in members.items()}
             for extra in _with_warps(launch, stage, new / old):
                 yield from _move(
@@ -88,7 +89,7 @@ def _with_warps(launch: Launch, stage: Stage, ratio: float) -> Iterator[dict[int
     yield {}
     warps = {position: entry.given.get("warps", (2, 2)) for position, entry in launch.steps("tensorize")}
     if warps and stage is launch.root:
-        yield {n: {"warps": [int(down * ratio), across]} for n, (down, across) in warps.items()}
+        yield {n: {"warps": [int(down * ratio), *rest]} for n, (down, *rest) in warps.items()}
 
 
 def _kind(stage: Stage, loop: Loop) -> str:

@@ -61,7 +61,7 @@ class Surroundings:
         place = first + turn * loop.step
         condition = expr.all_of([self.condition, expr.less(place, end)])
         return Surroundings(
-            (*self.loops, turn), (*self.turns, turn), {**self.places, loop.var: place}, condition
+            (*self.loops, turn), (*self.turns, turn), {**self.places, loop.var: loop.at(place)}, condition
         )
 
 
@@ -152,6 +152,13 @@ class Demand:
     complete: bool = True  # False if there were too many, and some between the first and last were left out
     from_data: bool = False  # the data decides which of them are read
 
+    def joined(self, other: Demand) -> Demand:
+        """The data decides nothing if one of the two is sure of all their elements."""
+        elements = distinct(np.concatenate([self.elements, other.elements]))
+        is_sure = any(not x.from_data and len(x.elements) == len(elements) for x in (self, other))
+        from_data = (self.from_data or other.from_data) and not is_sure
+        return Demand(elements, self.complete and other.complete, from_data)
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -228,12 +235,9 @@ class Flow:
                 matters = expr.all_of([guard, point.matters if point else TRUE])
                 reach = self.reach(statement, load, matters, by_threads=False).given(block)
                 landing = reach.forward({}, reach.distinct_points(needed))
-                known = demands.get(load.source, Demand(landing.elements))
-                demands[load.source] = Demand(
-                    distinct(np.concatenate([known.elements, landing.elements])),
-                    known.complete and complete and landing.complete,
-                    known.from_data or demand.from_data or reach.from_data,
-                )
+                from_data = demand.from_data or reach.from_data
+                own = Demand(distinct(landing.elements), complete and landing.complete, from_data)
+                demands[load.source] = demands[load.source].joined(own) if load.source in demands else own
         return Trace(demands, points)
 
 

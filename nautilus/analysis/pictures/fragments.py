@@ -16,7 +16,7 @@ from nautilus.ir.expr import Load
 from nautilus.ir.index import Index, Var
 from nautilus.ir.layout import BANK_ROW_BYTES, CHUNK_BYTES, Layout, Storage, ThreadVar
 from nautilus.ir.tile import Multiply, Tile, TileKernel, steps
-from nautilus.target.matrix_units import DEPTH_BYTES, MATRIX_UNITS, MatrixUnit
+from nautilus.target.matrix_units import COLUMN_STEP, MATRIX_UNITS, MatrixUnit
 from nautilus.target.model import REGISTER_BYTES
 
 LANES = 32
@@ -58,23 +58,43 @@ class MatrixStep:
     def shape(self) -> tuple[int, int, int]:
         """One instruction's m, n and k."""
         *_, column_step, _, _ = self.step.layout.loops
-        columns = min(column_step.extent * 8, self.unit.most_columns)
-        return self.unit.rows, columns, DEPTH_BYTES // dtypes.size_of(self.step.a.dtype)
+        columns = min(column_step.extent * COLUMN_STEP, self.unit.most_columns)
+        return self.unit.rows, columns, self.unit.form(self.step.a.dtype).depth
+
+    @property
+    def sums(self) -> int:
+        """That each thread holds."""
+        return self.step.layout.only(list(self.step.layout.places)[:2]).slots
+
+    @property
+    def pairs(self) -> int:
+        """Of pieces, that are multiplied; 1 for operands that are whole."""
+        return 1 + len(self.step.smaller)
 
     @property
     def instructions(self) -> int:
         """That each warp takes part in."""
-        return math.prod(self.tile_shape) * self.unit.warps // (math.prod(self.shape) * self.warps)
+        terms = self.pairs * math.prod(self.tile_shape)
+        return terms * self.unit.warps // (math.prod(self.shape) * self.warps)
+
+    def _first_terms(self) -> Integers:
+        """Those of a warp's first instruction, which are apart if it is interleaved with others."""
+        form, lane = self.unit.form(self.step.a.dtype), Var("lane", 4)
+        steps = form.steps("k", form.depth * self.step.interleaved, self.step.interleaved)
+        digits = form.b.digits()
+        along = form.along(lane, steps, digits).substitute(dict.fromkeys(steps, 0))
+        return np.unique(along.evaluate(points((lane, *digits), form.depth)))
 
     def fragments(self, warp: int) -> tuple[Fragment, Fragment, Fragment]:
         """The warp's part of its first instruction: of both operands, and of the accumulator."""
-        step, (_, columns, depth) = self.step, self.shape
+        step, (_, columns, _) = self.step, self.shape
         m, n, k = step.layout.places
-        extents = {m: self.unit.rows // self.unit.warps, n: min(columns, _MOST_COLUMNS), k: depth}
+        extents = {m: self.unit.rows // self.unit.warps, n: min(columns, _MOST_COLUMNS)}
         window = {
             axis: _evaluate(step.layout.places[axis], {}, warp * LANES) + np.arange(extent)
             for axis, extent in extents.items()
         }
+        window[k] = _evaluate(step.corner[2], {}, warp * LANES) + self._first_terms()
 
         def fragment(access: Load, down: Var, across: Var) -> Fragment:
             return _fragment(access, {down: window[down], across: window[across]}, warp)

@@ -14,13 +14,14 @@ from nautilus.analysis.sampling import depends_on_data, evaluate
 from nautilus.ir import expr, thread, tile
 from nautilus.ir import instructions as ops
 from nautilus.ir.expr import Load
-from nautilus.ir.index import Var
+from nautilus.ir.index import Computed, Index, Var
 from nautilus.ir.node import Expr
 from nautilus.ir.specialise import at_sizes
 from nautilus.ir.thread import Block, Buffer, For, Launch, Role, Roles, Statement
 from nautilus.ir.tile import Pipeline, TileKernel
 
 _MOST_EVENTS = 400
+_CLOSED = -1  # as a count: the group of products takes no more
 _ORDERING = thread.Barrier | thread.Commit | ops.MbarrierWait | ops.MbarrierExpect
 
 
@@ -82,13 +83,15 @@ class Handover:
     def __init__(self, kernel: TileKernel, launch: Launch) -> None:
         pipelines = [step for step in tile.steps(kernel.body) if isinstance(step, Pipeline)]
         launch, self.loops = at_sizes((launch, frozenset(pipeline.turn for pipeline in pipelines)), {})
-        self.launch = launch
+        self.launch, self._counts = launch, dict[object, int]()  # of the turns that loops have taken
         self.rings = [*_engine_rings(launch), *_thread_rings(pipelines, launch)]
         self._ring_of = {buffer: ring for ring in self.rings for buffer in ring.tiles}
         self._ring_of |= {ring.full: ring for ring in self.rings if ring.full}
         empty = {x.signal.source for x in thread.statements(launch.body) if isinstance(x, ops.MbarrierArrive)}
         for full, following in pairwise(launch.shared):
-            if following in empty:  # a ring's two kinds of signals lie side by side
+            if following in empty and any(
+                full is ring.full for ring in self.rings
+            ):  # a ring's two kinds of signals lie side by side
                 self._ring_of[following] = self._ring_of[full]
         puts = (each for each in thread.statements(launch.body) if _written(each) in self._ring_of)
         self._on_the_way = {read.source for put in puts for read in _reads(put)}
@@ -109,7 +112,12 @@ class Handover:
                 break
             if found and event.deed is Deed.CALCULATE and found[-1].deed in _ABSORBING:
                 continue
-            if found and found[-1].deed is event.deed and event.deed in _JOINED:
+            if (
+                found
+                and found[-1].deed is event.deed
+                and event.deed in _JOINED
+                and found[-1].count != _CLOSED
+            ):
                 event = replace(event, slots=tuple(dict.fromkeys(found.pop().slots + event.slots)))
             found.append(event)
         return found
@@ -119,6 +127,12 @@ class Handover:
             match statement:
                 case thread.Let(Var() as var, value) if _is_known(value, values):
                     values[var] = int(evaluate(value, values))
+                case thread.Store(buffer, _, Index() as count) if buffer.size == 1 and _is_known(
+                    count, values
+                ):
+                    self._counts[buffer] = int(evaluate(count, values))
+                case thread.Let(Var() as var, Index(atom=Computed(value=Load(kept)))) if kept in self._counts:
+                    values[var] = self._counts[kept]
                 case thread.Let(Var() as var):
                     values.pop(var, None)
                 case thread.If(condition, body, otherwise):
@@ -153,6 +167,8 @@ class Handover:
             return Event(deed, (slot,), f"{signal.source.name}[{slot.stage}]", parity)
 
         match statement:
+            case ops.MbarrierWait(signal) | ops.MbarrierArrive(signal) if signal.source not in self._ring_of:
+                pass  # between the warpgroups of one role
             case ops.MbarrierWait(signal, parity):
                 is_full = any(signal.source is ring.full for ring in self.rings)
                 deed = Deed.AWAIT_FULL if is_full else Deed.AWAIT_EMPTY
@@ -165,6 +181,8 @@ class Handover:
                 pass
             case ops.Wgmma():
                 yield Event(Deed.START_PRODUCT, slots(statement.a, statement.b))
+            case ops.WgmmaCommit():
+                yield Event(Deed.START_PRODUCT, count=_CLOSED)
             case ops.WgmmaWait(pending):
                 yield Event(Deed.AWAIT_PRODUCTS, count=pending)
             case thread.Commit():

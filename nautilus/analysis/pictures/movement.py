@@ -160,10 +160,17 @@ def _ring(copy: Statement, owner: Owner, now: abc.Mapping[Var, int]) -> tuple[tu
     """Threads choose a stage by the iteration. The copy engine takes them in turn, on from loop to loop."""
     pipeline, loops = copy.pipeline, copy.around.loops
     assert pipeline
-    bounds = zip(bounds_of(pipeline), (0, pipeline.var.extent), strict=True)
-    first, end = (widest if depends_on_data(x) else _value(x, copy, owner, now) for x, widest in bounds)
+    written = list(zip(bounds_of(pipeline), (0, pipeline.var.extent), strict=True))
+
+    def bounds(at: abc.Mapping[Var, int]) -> list[int]:
+        return [widest if depends_on_data(x) else _value(x, copy, owner, at) for x, widest in written]
+
+    first, end = bounds(now)
     present = use = now.get(pipeline.var, 0)
-    if copy.by_engine:
+    if copy.by_engine and len(loops) == 2:  # earlier runs of the loop may have been of other lengths
+        earlier = (range(*bounds({**now, loops[0]: x})) for x in range(now.get(loops[0], 0)))
+        use = sum(map(len, earlier)) + present - first
+    elif copy.by_engine:
         use = _value(flatten(loops, (loop.extent for loop in loops)), copy, owner, now) - first
     stage = use % pipeline.stages
     held = (present + (slot - stage) % pipeline.stages for slot in range(pipeline.stages))

@@ -93,6 +93,8 @@ class _Play:
             case Deed.CALCULATE:
                 self.spans[runner.name].append(Span("working", runner.now, runner.now + _CALCULATION))
                 runner.now += _CALCULATION
+            case Deed.START_PRODUCT if not event.slots:  # an empty group
+                runner.products.append(runner.now)
             case Deed.START_PRODUCT:
                 runner.products.append(self.work(TENSOR_CORES, event, max([runner.now, *runner.products])))
         return True

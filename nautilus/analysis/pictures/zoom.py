@@ -160,6 +160,7 @@ def _tile(mapping: Mapping) -> Integers:
     first, lengths = dict.fromkeys(mapping.tile_vars, 0), np.ones(2, np.int64)
     for number, side in enumerate(mapping.plane.sides(mapping.reach.subscripts)):
         for atom, weight in reversed(side.substitute(first).terms):
-            if 0 < weight <= lengths[number]:
+            is_within = not atom.vars <= first.keys()  # a computed place of the tile is not substituted
+            if is_within and 0 < weight <= lengths[number]:
                 lengths[number] += (atom.hi - atom.lo) * weight
     return lengths

@@ -7,21 +7,30 @@ from dataclasses import dataclass
 
 from nautilus.algebra import Derivation, derive_repair
 from nautilus.auto.options import Options
+from nautilus.auto.rules.convolutions import ConvolutionRule
 from nautilus.auto.rules.products import ProductRule
 from nautilus.auto.rules.register_tiles import RegisterTileRule
 from nautilus.auto.rules.rolling import ChainRule
-from nautilus.auto.rules.rolling_products import MatrixChainRule, RegisterChainRule
+from nautilus.auto.rules.rolling_products import MatrixChainRule
+from nautilus.auto.rules.rolling_registers import RegisterChainRule
 from nautilus.auto.rules.tensor_cores import TensorCoreRule
 from nautilus.auto.space import Space
+from nautilus.auto.tactics.multiply import instructions_for
 from nautilus.graph.patterns.chain_finder import obstacle
 from nautilus.graph.patterns.chains import LONGEST_KEPT_ROW, WIDEST_SLICED
-from nautilus.graph.patterns.operand_types import UNREAD_SIDE, has_unread_side, operand_type
+from nautilus.graph.patterns.operand_types import UNREAD_SIDE, Verdict, has_unread_side, operand_type
+from nautilus.graph.patterns.pieces import are_worth_cutting
+from nautilus.graph.patterns.products import Product
+from nautilus.graph.patterns.quantized import Quantized
 from nautilus.graph.patterns.structure import size
 from nautilus.ir import dtypes
-from nautilus.ir.expr import Load
+from nautilus.ir.expr import Load, Op
+from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.formula import Formula
+from nautilus.schedule.operands import Factors
+from nautilus.schedule.safety import Safety
 from nautilus.target import Target
 from nautilus.target.matrix_units import MMA
 
@@ -54,7 +63,8 @@ def dependences(
 def _dependences(space: Space) -> tuple[Schedule, list[Dependence]]:
     schedule = space.begin()
     formulas = schedule.expanded()
-    chains = [rule.chain for rule in space.rules if isinstance(rule, ChainRule | ProductRule) and rule.chain]
+    rules = space.default_rules
+    chains = [rule.chain for rule in rules if isinstance(rule, ChainRule | ProductRule) and rule.chain]
     found = []
     for stage, formula in formulas.items():
         for read in formula.loads if formula.combiner == "add" else ():
@@ -109,23 +119,50 @@ def findings(space: Space) -> tuple[Schedule, list[Dependence], list[str]]:
     return *_dependences(space), list(dict.fromkeys(_on_tensor_cores(space)))
 
 
+def _verdict(product: Product, safety: Safety, tf32: bool) -> Verdict:
+    exact = next(Quantized.forms_of(product.member.formula, product.contraction, safety.ranges), None)
+    return (
+        Verdict(exact.types[0]) if exact else operand_type(product.member, product.contraction, safety, tf32)
+    )
+
+
+def _against_pieces(rule: RegisterTileRule) -> dict[str, Verdict]:
+    """For the float32 products that pieces would have been tried for, had they been written otherwise."""
+    is_large = are_worth_cutting([x.contraction for x in rule.products])
+    if not (is_large and rule.options.allows("pieces") and instructions_for(rule.target, rule.options)):
+        return {}
+    products = (x for x in rule.products if _adds_products(x.member.formula))
+    found = {x.name: operand_type(x.member, x.contraction, rule.group.safety, tf32=True) for x in products}
+    return {name: verdict for name, verdict in found.items() if not verdict.dtype}
+
+
+def _adds_products(formula: Formula) -> bool:
+    """Whether its term is made of float32 products, unlike that of a distance."""
+
+    def multiplies(term: Expr) -> bool:
+        match term:
+            case Op("add" | "sub", operands):
+                return all(map(multiplies, operands))
+        return len(set(Factors.of(term).factors)) > 1
+
+    return formula.combiner == "add" and formula.term.dtype == "float32" and multiplies(formula.term)
+
+
 def _on_tensor_cores(space: Space) -> Iterator[str]:
-    """For each sum of products of narrow values that runs without them."""
-    for rule in space.rules:
+    """For each sum of products that runs without them: of narrow values, or large enough to go in pieces."""
+    for rule in space.default_rules:
         group, tf32 = rule.group, space.options.tf32
         if isinstance(rule, RegisterChainRule):
             verdicts = {rule.chain.host.name: [*rule.chain.verdicts(group.safety).values()][-1]}
         elif isinstance(rule, RegisterTileRule):
-            verdicts = {
-                x.name: operand_type(x.member, x.contraction, group.safety, tf32) for x in rule.products
-            }
-        elif isinstance(rule, TensorCoreRule | MatrixChainRule):
+            verdicts = {x.name: _verdict(x, group.safety, tf32) for x in rule.products}
+        elif isinstance(rule, TensorCoreRule | MatrixChainRule | ConvolutionRule):
             continue
         else:
             verdicts = {x.name: UNREAD_SIDE for x in group.reductions if has_unread_side(x.formula)}
         reads = (load for each in group.members for load in each.formula.loads)
-        if not (tf32 or any(load.dtype in (*dtypes.HALVES, "int8", "uint8") for load in reads)):
-            continue
+        if not (tf32 or any(load.dtype in (*dtypes.NARROW_FLOATS, "int8", "uint8") for load in reads)):
+            verdicts = _against_pieces(rule) if isinstance(rule, RegisterTileRule) else {}
         for name, verdict in verdicts.items():
             reason = f"{verdict.obstacle}. {verdict.remedy}".rstrip()
             if not MMA.is_on(space.target):

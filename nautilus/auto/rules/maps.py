@@ -11,13 +11,23 @@ for block, thread:
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from nautilus.auto.group import Group
 from nautilus.auto.resources import element_bytes, streaming_guess
 from nautilus.auto.rules.rule import Knobs, Rule, ceil_div, powers_of_two
-from nautilus.auto.tactics.loops import arrange, cut, exclusive_readers, gather, one_access, pick
-from nautilus.graph.patterns.structure import size
+from nautilus.auto.tactics.functions import approximate_narrow
+from nautilus.auto.tactics.loops import (
+    LEAST_ALIGNED,
+    align_row,
+    arrange,
+    cut,
+    exclusive_readers,
+    gather,
+    one_access,
+    pick,
+)
+from nautilus.graph.patterns.structure import bytes_read, size
 from nautilus.ir.access import Access
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Atom, Var
@@ -38,13 +48,20 @@ class MapRule(Rule):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         axes = group.root.formula.axes
-        self.moving = [axis for axis in axes if axis.extent > 1][-2:]
         self.windows = [(x, reads) for x in group.members for reads in _windows(x.formula).values()]
-        width, height = ([int(axis.extent) for axis in reversed(self.moving)] + [1, 1])[:2]
+        widest, long = CHUNK_BYTES // element_bytes(group), [axis for axis in axes if axis.extent > 1]
+        self.run = long[-1:] if self.windows or group.reductions else _run(group, long, widest)
+        before = long[: -len(self.run)]
+        self.moving = (before[-1:] if self.windows else _sharing(group, before, self.run)) + self.run[-1:]
+        width, height = int(size(self.run)), int(size(self.moving[:-1]))
+        # Vectors that straddle rows are no wide accesses, and only scatter the lanes.
+        self.aligned = math.gcd(width, widest) if self.moving[:-1] else widest
+        is_plain = group.root.formula.is_pure and not (self.windows or group.reductions)
+        self.may_align = is_plain and self.aligned < widest and len(self.run) == 1 and width >= LEAST_ALIGNED
         self.knobs = {
             "threads": powers_of_two(group.target.warp_size, 512, size(axes)),
-            "vector": powers_of_two(1, CHUNK_BYTES // element_bytes(group), width),
-            "rows": powers_of_two(1, 8, height),
+            "vector": powers_of_two(1, widest if self.windows or self.may_align else self.aligned, width),
+            "rows": powers_of_two(1, 8 if self.aligned > 1 or self.windows else 16, height),
         }
 
     def accepts(self, knobs: Knobs) -> bool:
@@ -58,11 +75,11 @@ class MapRule(Rule):
     def features(self, knobs: Knobs) -> dict[str, float]:
         each, item = knobs["rows"] * knobs["vector"], element_bytes(self.group)
         steps = dict(zip(reversed(self.moving), (knobs["vector"], knobs["rows"]), strict=False))
-        threads = math.prod(
-            ceil_div(axis.extent, steps.get(axis, 1)) for axis in self.group.root.formula.axes
-        )
+        others = (axis for axis in self.group.root.formula.axes if axis not in self.run)
+        threads = math.prod(ceil_div(axis.extent, steps.get(axis, 1)) for axis in others)
+        threads *= ceil_div(size(self.run), knobs["vector"])
         blocks = ceil_div(threads, knobs["threads"])
-        width = math.gcd(knobs["vector"], int(self.moving[-1].extent)) if self.moving else 1
+        width = knobs["vector"] if self.may_align else math.gcd(knobs["vector"], self.aligned)
         guess = streaming_guess(self.group, knobs["threads"], blocks, each * item, width * item)
         guess *= 1 + (0.3 / knobs["rows"] + 0.01 * knobs["rows"] if self.windows else 0.01 * knobs["rows"])
         return {"blocks": blocks, "elements": each, "guess": guess * (1 if width == knobs["vector"] else 1.2)}
@@ -73,7 +90,13 @@ class MapRule(Rule):
             return
         reductions = reductions_in_registers(schedule, self.group)
         roles = reversed(list(zip(reversed(self.moving), ("vector", "rows"), strict=False)))
-        digits = {axis: cut(root, axis, "outer", **{role: knobs[role]}) for axis, role in roles}
+        stored = [root, *(schedule[member.name] for member in self.group.companions)]
+        if self.may_align and knobs["vector"] > self.aligned and not any(x.tensor.old for x in stored):
+            align_row(root, root.leaf(self.run[0]), knobs["vector"])
+        approximate_narrow(root, self.group)
+        loops = {self.run[-1]: gather(root, self.run)} if self.run else {}
+        digits: dict[Var, dict[str, Loop]] = {axis: {} for axis in self.run}
+        digits |= {x: cut(root, loops.get(x, x), "outer", **{role: knobs[role]}) for x, role in roles}
         thread = share_outputs(root, digits, knobs["threads"])
         for stage in reductions:
             stage.compute_at(root, thread)
@@ -85,7 +108,28 @@ class MapRule(Rule):
         for stage in (*reductions, root) if knobs["rows"] * knobs["vector"] > 1 else ():
             for source in _windows(stage.formula):
                 keep_in_registers(source, stage, root, thread)
-        keep_old_values(root, [schedule[member.name] for member in self.group.companions], thread)
+        keep_old_values(root, stored[1:], thread)
+
+
+def _run(group: Group, axes: Sequence[Var], widest: int) -> list[Var]:
+    """The last axis; and if vectors do not fill it, those before it that go on from it in every read."""
+    reads = [Access.of(x) for member in group.members for x in member.formula.loads if x.vars]
+    is_plain = group.root.formula.is_pure and not any(axis.is_dynamic for axis in axes)
+    run = list(axes[-1:])
+    for axis in reversed(axes[:-1]) if is_plain else ():
+        if size(run) % widest == 0 or not all(read.runs_on(axis, run[0]) for read in reads):
+            break
+        run.insert(0, axis)
+    return run
+
+
+def _sharing(group: Group, axes: list[Var], run: Sequence[Var]) -> list[Var]:
+    """The axis of a thread's rows: the last, unless a read that is too large for L1 ignores another."""
+    reads = (x for member in (group.root, *group.companions) for x in member.formula.loads)
+    large = [
+        x for x in reads if not x.vars.isdisjoint(run) and int(bytes_read(x)) > group.target.shared_per_sm
+    ]
+    return sorted(axes, key=lambda axis: sum(axis not in read.vars for read in large))[-1:]
 
 
 def keep_old_values(root: Stage, companions: list[Stage], loop: Loop) -> None:
@@ -112,7 +156,7 @@ def reductions_in_registers(schedule: Schedule, group: Group) -> list[Stage]:
 
 def share_outputs(root: Stage, digits: Mapping[Var, Mapping[str, Loop]], threads: int) -> Loop:
     """A thread takes the "rows" and "vector" digits of the cut axes. Returns the loop over threads."""
-    whole = (digits.get(axis) or {"outer": root.leaf(axis)} for axis in root.formula.axes)
+    whole = [digits[x] if x in digits else {"outer": root.leaf(x)} for x in root.formula.axes]
     outer = [loop for own in whole for loop in pick(own, "outer", "lane")]
     rows, vector = ([own[role] for own in digits.values() if role in own] for role in ("rows", "vector"))
     arrange(root, [*outer, *rows, *vector])

@@ -86,7 +86,8 @@ class ProductRule(Rule):
         return ceil_div(product.depth if product else self.k, knobs["block_k"] * knobs["parts"])
 
     def grid_is_sensible(self, knobs: Knobs) -> bool:
-        if ceil_div(self.m, knobs["block_m"]) % knobs["block_order"]:
+        tiles = ceil_div(self.m, knobs["block_m"]), ceil_div(self.n, knobs["block_n"])
+        if all(count % knobs["block_order"] for count in tiles):
             return False
         return knobs["parts"] == 1 or (
             self.blocks(knobs) <= 8 * self.target.sm_count and self.depth_tiles(knobs) > 1
@@ -101,7 +102,8 @@ class ProductRule(Rule):
             2 * (1 + len(padded) + (knobs["parts"] > 1)) + int(moved) / (self.target.dram_gb_per_s * 1e3)
         )
 
-    def apply(self, schedule: Schedule, knobs: Knobs) -> None:
+    def cache_operands(self, schedule: Schedule, knobs: Knobs) -> Tiles:
+        """The tiles of all sides, after any pre-passes."""
         passes = list(self.pre_passes(knobs))
         for _, read, moved in passes:
             readers = (
@@ -110,8 +112,20 @@ class ProductRule(Rule):
             repack(
                 schedule, self.group.names[read.source], [schedule[x] for x in dict.fromkeys(readers)], moved
             )
+        return {
+            side: own for x in self.products for side, own in self.cache_sides(schedule[x.name], x).items()
+        }
+
+    def cache_sides(self, stage: Stage, product: Product) -> Tiles:
+        return cache_sides(stage, product, self.scope_of)
+
+    def scope_of(self, side: Side) -> str:
+        """Where its operand is kept."""
+        return "shared"
+
+    def apply(self, schedule: Schedule, knobs: Knobs) -> None:
+        tiles = self.cache_operands(schedule, knobs)
         sums = {product: schedule[product.name] for product in self.products}
-        tiles = {side: own for x, stage in sums.items() for side, own in cache_sides(stage, x).items()}
         if self.chain:
             self.reduce_result(schedule, self.chain, sums, tiles, knobs)
             return

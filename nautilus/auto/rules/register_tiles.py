@@ -204,6 +204,11 @@ class RegisterTileRule(ProductRule):
             "guess": guess * (1 + 0.002 * (knobs["block_order"] == 1)),
         }
 
+    @property
+    def floor_us(self) -> float:
+        terms = sum(self.batch * self.m * self.n * int(x.depth) for x in self.products)
+        return 2e6 * terms / self.target.peak_flops()
+
     def arithmetic(self, knobs: Knobs) -> int:
         """A thread's instructions for one tile's terms."""
         steps = knobs["block_k"] // knobs["k_groups"]

@@ -19,18 +19,23 @@ from nautilus.auto.resources import element_bytes, streaming_guess
 from nautilus.auto.rules.rule import Choice, Knobs, Rule, ceil_div, powers_of_two
 from nautilus.auto.tactics.epilogue import store_beside
 from nautilus.auto.tactics.grid import Grid, bind_blocks
-from nautilus.auto.tactics.loops import accumulator_of, cut
+from nautilus.auto.tactics.loops import accumulator_of, align_row, as_stored, cut
 from nautilus.auto.tactics.multiply import tile_terms
-from nautilus.auto.tactics.split import Finisher, split_chain
+from nautilus.auto.tactics.split import Finisher, merge_by_rows, split_chain
 from nautilus.errors import ScheduleError
 from nautilus.graph.patterns.chains import Chain
+from nautilus.graph.patterns.relations import may_join
 from nautilus.graph.patterns.structure import SHORTEST_PART, largest_read, size
 from nautilus.ir import expr
+from nautilus.ir.access import Access
 from nautilus.ir.index import Var
+from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.repairs import needed_conditions
+
+_MOST_MERGED_ROWS = 16  # for each SM
 
 
 @dataclass
@@ -52,7 +57,7 @@ class ChainRule(Rule):
         self.batch = tuple(axis for axis in chain.kept if axis is not rows)
         self.length, self.width = int(chain.axis.extent), size(chain.columns)
         conditions = needed_conditions(chain.host.formula)
-        self.is_masked = any({rows, chain.axis} <= need.vars and not expr.loads(need) for need in conditions)
+        self.masks = [need for need in conditions if {rows, chain.axis} <= need.vars and not expr.loads(need)]
 
     def part_knobs(self, most_rows: int) -> dict[str, tuple[Choice, ...]]:
         few = (
@@ -83,13 +88,29 @@ class ChainRule(Rule):
         """The columns of a block."""
         return self.width
 
+    def merges_by_rows(self, root: Stage) -> bool:
+        """Few rows are merged in one launch, if nothing else reads their maximum or total."""
+        chain, schedule = self.chain, root.schedule
+        inside = {root, *(schedule[member.name] for member in chain.members)}
+        rolled = [schedule[member.name] for member in chain.rolled]
+        is_private = all(may_join(x) and inside.issuperset(schedule.computed_readers(x)) for x in rolled)
+        is_few = 1 < size(chain.kept) <= _MOST_MERGED_ROWS * self.target.sm_count
+        return bool(chain.repairs) and len(chain.sums) == 1 and is_private and is_few
+
+    def block_order(self, root: Stage, batch: list[Loop], row_block: Loop, knobs: Knobs) -> list[Loop]:
+        return [*batch, row_block]
+
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:
         chain, root = self.chain, schedule[self.group.root.name]
         stages = {member.name: schedule[member.name] for member in (*chain.reductions, *chain.stored)}
         to_root = next(member.to_root for member in self.group.members if member.name == chain.host.name)
         if knobs["parts"] > 1:
-            merging, stages = stages, split_chain(schedule, chain, self.tiles(knobs) * knobs["block_j"])
-            self.finish(schedule, {*merging, root.name})
+            span, by_rows = self.tiles(knobs) * knobs["block_j"], self.merges_by_rows(root)
+            merging, stages = stages, split_chain(schedule, chain, span, knobs["block_j"])
+            if by_rows:
+                merge_by_rows(root, chain, to_root)
+            else:
+                self.finish(schedule, {*merging, root.name})
             root = stages[chain.host.name]
             to_root = {axis: axis for axis in root.formula.axes}
         results = [(member, stages[member.name]) for member in chain.members[:-1] if member.name in stages]
@@ -122,8 +143,7 @@ class ChainRule(Rule):
         blocks = [loop for loop in root.axis if loop not in inside]
         if self.rows:
             row_block, inside[0] = cut(root, inside[0], "block", tile=knobs["block_m"]).values()
-            row_block = root.reverse(row_block) if self.is_masked else row_block
-            blocks = [row_block, *blocks] if knobs.get("rows_first") else [*blocks, row_block]
+            blocks = self.block_order(root, blocks, row_block, knobs)
         if self.padded_width(knobs) != self.width or not blocks:  # stages need a loop to be computed at
             whole, inside[-1] = cut(root, inside[-1], "whole", padded=self.padded_width(knobs)).values()
             blocks.append(whole)
@@ -139,7 +159,7 @@ class ChainRule(Rule):
         if scores:
             source = max(scores, key=lambda stage: len(schedule.computed_readers(stage))).tensor
         elif read := largest_read(self.chain.rolled[0].formula.term):
-            source = schedule.tensor(self.group.names[read.source])
+            source = as_stored(schedule, self.group.names[read.source])
         else:
             return
         reductions = [one.stages[member.name] for member in self.chain.reductions]
@@ -178,6 +198,14 @@ class StreamRule(ChainRule):
         )
         guess *= 1 + 4 / share + 0.5 / self.tiles(knobs) + 0.3 * self.target.sm_count / blocks
         return {"blocks": blocks, "share": share, "guess": guess + 2 + 4 * (knobs["parts"] > 1)}
+
+    def keep_shared_work(self, schedule: Schedule, one: Pass) -> None:
+        """Rows of an odd length are aligned first, while the host still reads them itself."""
+        chain, width = self.chain, CHUNK_BYTES // element_bytes(self.group)
+        read = None if chain.scores or chain.columns else largest_read(chain.host.formula.term)
+        if read and (Access.of(read).widest_run([chain.axis]) or 1) % width:
+            align_row(one.host, one.host.reduce_axis[0], width, self.group.names[read.source])
+        super().keep_shared_work(schedule, one)
 
     def fill(self, one: Pass, knobs: Knobs) -> None:
         one.host.cooperate(one.within, threads=knobs["threads"])

@@ -17,31 +17,37 @@ from collections.abc import Mapping
 from nautilus.auto.group import Group
 from nautilus.auto.resources import MOST_REGISTERS, BlockNeeds, staging_bytes
 from nautilus.auto.rules.rolling import ChainRule, Pass
-from nautilus.auto.rules.rule import Choice, Knobs, ceil_div, powers_of_two
-from nautilus.auto.tactics.epilogue import store_result, store_ways
-from nautilus.auto.tactics.loops import arrange, cut, gather, pick
+from nautilus.auto.rules.rule import Choice, Knobs, ceil_div
+from nautilus.auto.tactics.epilogue import store_others, store_result, store_ways
+from nautilus.auto.tactics.grid import rows_first
+from nautilus.auto.tactics.loops import gather
 from nautilus.auto.tactics.multiply import instructions_for, load_ahead, may_use_tma, tile_terms
 from nautilus.auto.tactics.operands import (
     Tiles,
     cache_side,
     cache_sides,
     share_tiles,
-    spread_over_banks,
     store_along,
     swizzle,
 )
 from nautilus.auto.tactics.split import Finisher
 from nautilus.graph.patterns.chains import WIDEST, Chain
+from nautilus.graph.patterns.member import Member
 from nautilus.graph.patterns.operand_types import Verdict
-from nautilus.graph.patterns.products import Product, twin_sides
+from nautilus.graph.patterns.products import Product, Side, twin_sides
 from nautilus.graph.patterns.structure import size
-from nautilus.ir import dtypes
+from nautilus.ir import dtypes, expr
 from nautilus.ir.layout import CHUNK_BYTES
+from nautilus.ir.tensor import Tensor
 from nautilus.schedule import Stage
 from nautilus.schedule.loops import Loop
+from nautilus.schedule.order import is_inside
 from nautilus.target.matrix_units import MMA, WGMMA
 
 _DEEP_TILE = 64
+_FEWEST_STARTS = 32  # few neighbours of a point fit the GPU, so most walks end early
+_CLOSE = 1.1  # times the best guess
+_L2_SHARE = 0.4  # an SM reaches only half of L2 directly
 
 
 def _padded(extent: int, whole: int) -> int:
@@ -54,8 +60,7 @@ class ProductChainRule(ChainRule):
     def __init__(self, group: Group, chain: Chain, finish: Finisher, verdicts: Mapping[str, Verdict]) -> None:
         super().__init__(group, chain, chain.row(chain.products[0]), finish)
         self.scores, self.sums = (
-            [Product(x, chain.contraction(x), verdicts.get(x.name)) for x in own]
-            for own in (chain.scores, chain.sums)
+            [self.product(x, verdicts.get(x.name)) for x in own] for own in (chain.scores, chain.sums)
         )
         self.height, self.depth = int(size(self.scores[0].rows.axes)), sum(x.depth for x in self.scores)
         self.streamed = [product.columns for product in self.scores + self.sums]
@@ -70,8 +75,51 @@ class ProductChainRule(ChainRule):
         self.twins = twin_sides(pairs) if max(inner) <= WIDEST else {}
         self.declare_knobs()
 
+    def product(self, member: Member, verdict: Verdict | None) -> Product:
+        return Product(member, self.chain.contraction(member), verdict)
+
     @abstractmethod
     def declare_knobs(self) -> None: ...
+
+    def shared_sides(self, knobs: Knobs) -> dict[Side, Side]:
+        """The twins that read one tile. In parts, the sums have another axis than the scores, and cannot."""
+        sums = {x.columns for x in self.sums} if knobs["parts"] > 1 else set()
+        return {side: first for side, first in self.twins.items() if (side in sums) == (first in sums)}
+
+    def planes(self, side: Side) -> int:
+        """The matrices in one tile of it."""
+        return 1
+
+    def multiplications(self, product: Product) -> int:
+        """For each of its terms."""
+        return 1
+
+    def work(self, columns: int) -> int:
+        """The multiply-adds for one row and one place on the axis."""
+        own = [x.depth * self.multiplications(x) for x in self.scores]
+        return int(sum(own) + columns * max(map(self.multiplications, self.sums), default=1))
+
+    @property
+    def terms(self) -> float:
+        """All the multiply-adds, of which a mask is taken to leave half."""
+        places = int(size(self.batch)) * self.height * self.length
+        return places * self.work(self.width * len(self.sums)) / (2 if self.masks else 1)
+
+    def block_order(self, root: Stage, batch: list[Loop], row_block: Loop, knobs: Knobs) -> list[Loop]:
+        """Under a mask the longest rows start first, within a band whose operands stay in L2."""
+        if not self.masks:
+            return [*batch, row_block]
+        slacks = list(map(expr.slack, self.masks))
+        if not all(
+            slack and any(x is self.rows and weight < 0 for x, weight in slack.terms) for slack in slacks
+        ):
+            row_block = root.reverse(row_block)
+        row = sum(x.depth * self.planes(x.columns) for x in self.scores if x.columns not in self.twins)
+        row += sum(self.width * self.planes(x.columns) for x in self.sums if x.columns not in self.twins)
+        room = _L2_SHARE * self.target.l2_bytes / max(int(self.length * row * self.item), 1)
+        if knobs.get("persistent") or any(axis.is_dynamic for axis in self.batch):
+            return [*batch, row_block]  # a persistent block evens out its own tiles
+        return rows_first(root, batch, row_block, room)
 
     def slice_knobs(self) -> dict[str, tuple[Choice, ...]]:
         fewest = ceil_div(self.width, WIDEST + 64)
@@ -90,21 +138,23 @@ class ProductChainRule(ChainRule):
             row, is_deep = self.block_k(scores, knobs) + gap, self.is_deep(scores, knobs)
             elements[scores.rows] = knobs["block_m"] * row * (knobs["stages"] if is_deep else 1)
             elements[scores.columns] = knobs["block_j"] * row * (knobs["stages"] if is_deep else outer)
-        return int(sum(count for side, count in elements.items() if side not in self.twins) * self.item)
+        shared = self.shared_sides(knobs)
+        return int(sum(n * self.planes(x) for x, n in elements.items() if x not in shared) * self.item)
+
+    def cache_operands(self, one: Pass, weights: str) -> Tiles:
+        tiles = {x.rows: cache_side(one.stages[x.name], x.rows, x.dtype, weights) for x in self.sums}
+        for x in self.scores:
+            tiles |= cache_sides(one.stages[x.name], x)
+        return tiles | {x.columns: cache_side(one.stages[x.name], x.columns, x.dtype) for x in self.sums}
 
     def stage_operands(
         self, one: Pass, knobs: Knobs, weights: str
     ) -> tuple[Tiles, dict[Product, tuple[Loop, Loop]]]:
         """The tiles of every side, with the weights in that scope; and each score's loops over its depth."""
-        tiles, loops = Tiles(), {}
-        for x in self.sums:
-            tiles[x.rows] = cache_side(one.stages[x.name], x.rows, x.dtype, weights)
-            for tile in tiles[x.rows]:
-                tile.compute_at(one.host, one.tile)
-        for x in self.scores:
-            tiles |= cache_sides(one.stages[x.name], x)
-        tiles |= {x.columns: cache_side(one.stages[x.name], x.columns, x.dtype) for x in self.sums}
-        share_tiles(tiles, self.twins)
+        tiles, loops = self.cache_operands(one, weights), {}
+        for tile in (tile for x in self.sums for tile in tiles[x.rows]):
+            tile.compute_at(one.host, one.tile)
+        share_tiles(tiles, self.shared_sides(knobs))
         hosts = dict.fromkeys(self.streamed, (one.host, one.tile))
         for x in self.scores:
             stage = one.stages[x.name]
@@ -127,22 +177,34 @@ class ProductChainRule(ChainRule):
         return ceil_div(self.width, knobs.get("slices", 1)) * max(len(self.sums), 1)
 
     def guess_us(self, knobs: Knobs, cycles_a_tile: float, resident: int) -> float:
-        blocks, tiles = self.blocks(knobs), self.tiles(knobs)
-        tiles = (tiles + knobs["block_m"] / knobs["block_j"]) / 2 if self.is_masked else tiles
-        cycles = ceil_div(blocks, self.target.sm_count) * (tiles * cycles_a_tile + 4000 / resident)
+        rounds, tiles = ceil_div(self.blocks(knobs), self.target.sm_count), self.tiles(knobs)
+        if knobs.get("persistent"):
+            rounds = ceil_div(rounds, resident) * resident
+        elif self.chain.has_length_from_data:  # the longest may start last
+            rounds += resident
+        tiles = (tiles + knobs["block_m"] / knobs["block_j"]) / 2 if self.masks else tiles
+        cycles = rounds * (tiles * cycles_a_tile + self.ending(knobs) / resident)
         return float(cycles / (self.target.clock_ghz * 1e3) + 2 + 6 * (knobs["parts"] > 1))
+
+    def ending(self, knobs: Knobs) -> float:
+        """The cycles of a tile of rows in which its block multiplies nothing."""
+        return 4000
 
 
 class MatrixChainRule(ProductChainRule):
     """On tensor cores. Each warp keeps whole rows, so the scores never leave its registers."""
 
+    is_approximate = True  # it may use the hardware's quick functions
+
     def declare_knobs(self) -> None:
+        self.vectors = self.chain.vectors
         self.boxes = {side for side in self.sides if side.is_box and not side.unaligned}
         hopper, is_deep = may_use_tma(self.target, self.options), any(x.depth > WIDEST for x in self.scores)
         may_keep_rows = is_deep and bool(self.sums)
         by_tma = hopper and self.boxes.issuperset(self.streamed) and (may_keep_rows or not is_deep)
         in_rows = bool(self.sums) and self.group.root.formula.axes[-1].extent == self.width
         whole = in_rows and self.width * dtypes.size_of(self.group.result_type) % 32 == 0
+        many = size(self.batch) * ceil_div(self.height, 64) > self.target.sm_count
         self.knobs = {
             "instruction": instructions_for(self.target, self.options),
             "block_m": tuple(rows for rows in (16, 32, 64, 128, 192, 256) if rows < max(2 * self.height, 65)),
@@ -154,7 +216,9 @@ class MatrixChainRule(ProductChainRule):
             "load": (*("producer", "tma") * by_tma, "threads"),
             "store": store_ways(whole, hopper),
             "blocks_per_sm": (1, 2, 3),
-            "rows_first": (False, True) if self.is_masked and size(self.batch) > 1 else (False,),
+            "persistent": (False, True)
+            if by_tma and many and self.options.allows("persistent")
+            else (False,),
             **self.part_knobs(128),
             **self.slice_knobs(),
             **({"keep_rows": (False, True)} if may_keep_rows else {}),
@@ -165,14 +229,17 @@ class MatrixChainRule(ProductChainRule):
 
     def needs(self, knobs: Knobs) -> BlockNeeds:
         width = self.padded_width(knobs)
-        row = knobs["block_j"] * (len(self.scores) + 0.3 * max(len(self.sums), 1)) + width * max(
-            len(self.sums), 1
+        sums, by_warps = max(len(self.sums), 1), knobs["instruction"] == MMA.name
+        # Weights are half as wide as the scores, and the last sum's mostly take their place.
+        held = len(self.scores) + 0.3 * sums if by_warps else max(len(self.scores) + (sums - 1) / 2, 1.5)
+        registers = (knobs["block_j"] * held + width * sums) * knobs["warp_rows"] / 32 + (
+            60 if by_warps else 30
         )
-        registers = row * knobs["warp_rows"] / 32 + (60 if knobs["instruction"] == MMA.name else 36)
-        staged = staging_bytes(self.group, knobs["block_m"] * width, knobs["store"], knobs["parts"])
+        staged = staging_bytes(self.group, knobs["block_m"] * width * sums, knobs["store"], knobs["parts"])
+        staged += sum(knobs["stages"] * knobs["block_j"] * dtypes.size_of(x.dtype) for x in self.vectors)
         threads = knobs["block_m"] // knobs["warp_rows"] * 32
         return BlockNeeds(
-            threads, registers, self.tile_bytes(knobs) + staged + 3072, knobs["load"] == "producer"
+            threads, registers, self.tile_bytes(knobs) + staged + 512, knobs["load"] == "producer"
         )
 
     def accepts(self, knobs: Knobs) -> bool:
@@ -186,22 +253,46 @@ class MatrixChainRule(ProductChainRule):
             and use.registers <= MOST_REGISTERS
             and use.resident(self.target) >= knobs["blocks_per_sm"]
             and (knobs["load"] != "producer" or knobs["stages"] > 1)
+            and (knobs["load"] != "tma" or knobs["stages"] != 2)  # it would fetch each tile as it is needed
             and (knobs["store"] != "tma" or knobs["parts"] == 1)
             and self.parts_are_sensible(knobs)
+            and (
+                not knobs["persistent"]
+                or (knobs["load"] == "producer" and self.blocks(knobs) > self.slots(knobs))
+            )
         )
+
+    def slots(self, knobs: Knobs) -> int:
+        return int(self.target.sm_count * knobs["blocks_per_sm"])
 
     def features(self, knobs: Knobs) -> dict[str, float]:
         use, area, columns = self.needs(knobs), knobs["block_m"] * knobs["block_j"], self.columns(knobs)
-        resident = max(use.resident(self.target), 1)
+        resident = knobs["blocks_per_sm"] if use.has_producer else max(use.resident(self.target), 1)
+        resident = min(resident, ceil_div(self.blocks(knobs), self.target.sm_count))
         slower = knobs["instruction"] == MMA.name and WGMMA.is_on(self.target)
-        products = area * (self.depth + columns) / (self.target.tensor_lanes * (0.6 if slower else 1))
+        products = area * self.work(columns) / (self.target.tensor_lanes * (0.6 if slower else 1))
         # While some warps use the tensor cores others do the elementwise work, if there are others.
         between, teams = (area * 7 + knobs["block_m"] * (columns + 100)) / 128, use.threads * resident / 128
-        cycles = max(products, (products + between + 300) / teams) + 0.3 * between + 2 * knobs["block_j"]
+        cycles = max(products, (products + 1.8 * between) / teams) + 0.5 * between
+        cycles += 0.8 * knobs["block_m"] * len(self.scores + self.sums)  # to start and await each product
+        cycles += 0 if use.has_producer else 2 * knobs["block_j"]
         cycles *= {"producer": 1, "tma": 1.1, "threads": 1.25}[knobs["load"]]
-        cycles *= (1.02 if knobs["store"] == "direct" else 1) * (1 if knobs.get("keep_rows", True) else 1.5)
-        cycles *= 1 if self.length % knobs["block_j"] == 0 and self.height % knobs["block_m"] == 0 else 1.05
+        cycles *= 1 if knobs.get("keep_rows", True) else 1.5
+        cycles *= 1 if self.length % knobs["block_j"] == 0 and self.height % knobs["block_m"] == 0 else 1.15
         return {"threads": use.threads, "resident": resident, "guess": self.guess_us(knobs, cycles, resident)}
+
+    def best_guesses(self, count: int) -> list[Knobs]:
+        """Those far behind come last: the cost model sees too little of what a narrow tile waits for."""
+        found = super().best_guesses(max(count, _FEWEST_STARTS))
+        guesses = [(self.features(knobs)["guess"], knobs) for knobs in found]
+        close = _CLOSE * min((guess for guess, _ in guesses), default=0)
+        return [knobs for _, knobs in sorted(guesses, key=lambda pair: max(pair[0], close))[:count]]
+
+    def ending(self, knobs: Knobs) -> float:
+        storing = {"direct": 0.22, "shared": 0.02, "tma": 0}[knobs["store"]]
+        return float(
+            (3200 if knobs["persistent"] else 4400) + storing * knobs["block_m"] * self.columns(knobs)
+        )
 
     def fill(self, one: Pass, knobs: Knobs) -> None:
         tiles, loops = self.stage_operands(one, knobs, weights="local")
@@ -212,84 +303,45 @@ class MatrixChainRule(ProductChainRule):
         for product in self.scores + self.sums:
             stage = one.stages[product.name]
             first = loops[product][1] if product in loops else one.within if stage is one.host else None
-            stage.tensorize(first, knobs["instruction"], [knobs["block_m"] // knobs["warp_rows"], 1])
+            self.tensorize(product, stage, first, knobs)
         if not self.sums:
             one.host.cooperate(one.within)
+        self.stage_vectors(one, knobs)
         self.pipeline(one, loops, knobs)
         store_result(one.grid, knobs["store"])
-        one.grid.root.approximate()
+        if len(self.sums) > 1:
+            store_others(one.grid, knobs["store"])
+        if knobs["persistent"]:
+            one.grid.root.persist(self.slots(knobs))
+        if self.is_approximate:
+            one.grid.root.approximate()
         if knobs["blocks_per_sm"] > 1:
             one.grid.root.min_blocks(knobs["blocks_per_sm"])
 
+    def tensorize(self, product: Product, stage: Stage, first: Loop | None, knobs: Knobs) -> None:
+        stage.tensorize(first, knobs["instruction"], [knobs["block_m"] // knobs["warp_rows"], 1])
 
-class RegisterChainRule(ProductChainRule):
-    """On the ordinary arithmetic units. The lanes that share rows pass their scores through shared memory."""
+    def stage_vectors(self, one: Pass, knobs: Knobs) -> None:
+        """What the weights read for each place on the axis alone is fetched ahead too, with the tiles."""
+        schedule, by_tma = one.host.schedule, knobs["load"] != "threads"
+        if any(self.is_deep(x, knobs) for x in self.scores):
+            return
+        for read in self.vectors:
+            item = dtypes.size_of(read.dtype)
+            source = schedule.tensor(self.group.names[read.source])
+            is_box = source.shape[-1] * item % CHUNK_BYTES == 0 and knobs["block_j"] * item % 128 == 0
+            if is_box and (found := _read_inside(source, one)):
+                tile = schedule[schedule.cache_read(found[0], "shared", found[1])]
+                tile.compute_at(one.host, one.tile)
+                if by_tma:
+                    tile.bulk_copy()
 
-    def declare_knobs(self) -> None:
-        may_pipeline = all(x.columns.operands for x in self.scores) and self.options.allows("pipelining")
-        self.knobs = {
-            "block_m": powers_of_two(16, 128, self.height),
-            "block_j": powers_of_two(16, 128, self.length),
-            "thread_m": (1, 2, 4, 8),
-            "lanes": (4, 8, 16),
-            "stages": (1, 2) if may_pipeline else (1,),
-            **self.part_knobs(64),
-            **self.slice_knobs(),
-        }
 
-    def vector(self, knobs: Knobs) -> int:
-        return next(width for width in (4, 2, 1) if self.width >= width * knobs["lanes"] or width == 1)
-
-    def padded_width(self, knobs: Knobs) -> int:
-        step = knobs["lanes"] * self.vector(knobs)
-        return int(ceil_div(self.width, step * knobs.get("slices", 1)) * step) if self.sums else 1
-
-    def needs(self, knobs: Knobs) -> BlockNeeds:
-        words, sums = dtypes.size_of(self.chain.host.formula.term.dtype) // 4, max(len(self.sums), 1)
-        each = (len(self.scores) * knobs["block_j"] + sums * self.padded_width(knobs)) / knobs["lanes"]
-        registers = int((knobs["thread_m"] * (each + 6) + 2 * each) * words + 48)
-        weights = sums * knobs["block_m"] * (knobs["block_j"] + 4) * 4 * words
-        threads = knobs["block_m"] // knobs["thread_m"] * knobs["lanes"]
-        return BlockNeeds(threads, registers, self.tile_bytes(knobs, gap=CHUNK_BYTES) + weights + 2048)
-
-    def accepts(self, knobs: Knobs) -> bool:
-        use = self.needs(knobs)
-        fits = use.threads % self.target.warp_size == 0 and use.resident(self.target) > 0
-        return fits and self.parts_are_sensible(knobs)
-
-    def features(self, knobs: Knobs) -> dict[str, float]:
-        use, area = self.needs(knobs), knobs["block_m"] * knobs["block_j"]
-        resident = max(use.resident(self.target), 1)
-        cycles = area * (self.depth + self.columns(knobs) + 20) / self.target.float32_lanes
-        cycles *= 1 + 1.5 / knobs["thread_m"] + knobs["lanes"] / knobs["block_j"]
-        cycles = cycles * (1 + 128 / (use.threads * resident)) + 1500 / (knobs["stages"] * resident)
-        return {"threads": use.threads, "resident": resident, "guess": self.guess_us(knobs, cycles, resident)}
-
-    def fill(self, one: Pass, knobs: Knobs) -> None:
-        tiles, loops = self.stage_operands(one, knobs, weights="shared")
-        values = [product.columns for product in self.sums]
-        spread_over_banks(tile for side, own in tiles.items() if side not in values for tile in own)
-        for product in self.scores:
-            self.register_tiles(one.stages[product.name], product, loops[product][1], tiles, knobs, 1)
-        if self.sums:
-            one.host.set_scope("local")  # a stage that binds threads would else be put in shared memory
-            self.register_tiles(one.host, self.sums[-1], one.within, tiles, knobs, self.vector(knobs))
-        else:
-            one.host.cooperate(one.within)
-        self.pipeline(one, loops, knobs)
-        one.grid.root.cooperate()
-
-    def register_tiles(
-        self, stage: Stage, product: Product, within: Loop, tiles: Tiles, knobs: Knobs, vector: int
-    ) -> None:
-        """All products give a thread the same rows, so that it holds their maximum and repair."""
-        row = cut(stage, product.rows.axes[0], "thread", own=knobs["thread_m"])
-        column = cut(stage, product.columns.axes[0], "strip", lane=knobs["lanes"], element=vector)
-        depth = cut(stage, within, "step", vector=4)
-        own = [*pick(row, "own"), *pick(column, "strip", "element")]
-        arrange(stage, [row["thread"], column["lane"], *depth.values(), *own])
-        stage.bind(row["thread"], "threadIdx.y")
-        stage.bind(column["lane"], "threadIdx.x")
-        for tile in (tile for side in product.sides for tile in tiles[side]):
-            if stage in (schedule := stage.schedule).readers(tile.tensor):  # or else another tile took it in
-                schedule[schedule.cache_read(tile, "local", [stage])].compute_at(stage, depth["step"])
+def _read_inside(source: Tensor, one: Pass) -> tuple[Tensor, list[Stage]] | None:
+    """The tensor with its readers in the pass; or the copy of it that an earlier launch has stored."""
+    readers = one.host.schedule.readers(source)
+    if inside := [x for x in readers if is_inside(x, one.host, one.tile)]:
+        return source, inside
+    return next(
+        filter(None, (_read_inside(x.tensor, one) for x in readers if x.formula.copied is source)), None
+    )

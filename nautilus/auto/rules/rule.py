@@ -35,6 +35,15 @@ class Rule(ABC):
     @abstractmethod
     def apply(self, schedule: Schedule, knobs: Knobs) -> None: ...
 
+    @property
+    def floor_us(self) -> float:
+        """No knobs are faster than this."""
+        return 0
+
+    def chosen(self, knobs: Knobs) -> Rule:
+        """The rule that does the work at this point."""
+        return self
+
     def sample(self, count: int, draws: random.Random) -> list[Knobs]:
         choices = self.knobs.values()
         candidates: Iterable[tuple[Choice, ...]]
@@ -82,11 +91,14 @@ class Rule(ABC):
                 guesses[key] = self.features(knobs)["guess"]
             return guesses[key]
 
-        ends: dict[tuple[Choice, ...], None] = {}
+        passed, ends = set[tuple[Choice, ...]](), set[tuple[Choice, ...]]()
         for knobs in sorted(self.sample(4 * count + 16, random.Random(0)), key=guess)[: count // 2 + 2]:
-            while guess(near := min(self.neighbours(knobs), key=guess, default=knobs)) < guess(knobs):
-                knobs = near
-            ends[tuple(knobs.values())] = None
+            while (key := tuple(knobs.values())) not in passed:  # else it joins an earlier walk
+                passed.add(key)
+                if guess(near := min(self.neighbours(knobs), key=guess, default=knobs)) < guess(knobs):
+                    knobs = near
+                else:
+                    ends.add(key)
         ranked = sorted(guesses, key=lambda key: (key not in ends, guesses[key]))
         return [dict(zip(self.knobs, key, strict=True)) for key in ranked[:count]]
 

@@ -22,7 +22,7 @@ from nautilus.auto.tactics.loops import arrange, cut, gather, pick
 from nautilus.auto.tactics.split import Finisher
 from nautilus.graph.patterns.structure import largest_read, size
 from nautilus.ir import dtypes
-from nautilus.ir.access import contiguous_axis
+from nautilus.ir.access import Access, contiguous_axis
 from nautilus.ir.index import Var
 from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.ir.tensor import Tensor
@@ -51,6 +51,8 @@ class ScanRule(Rule):
         is_parallel = group.safety.may_scan_in_parallel(formula) and (is_exact or not group.options.strict)
         may_split = is_parallel and not self.span and group.options.allows("split")
         widest = CHUNK_BYTES // element_bytes(group)
+        runs = (Access.of(x).widest_run([own]) for x in formula.loads if own in x.vars and not self.across)
+        self.aligned = math.gcd(widest, *(run or 0 for run in runs))  # steps that one access can take
         self.chains = int(size(self.rows)) * ceil_div(own.extent, self.length)
         self.knobs = {
             "lanes": powers_of_two(1, 1024 if is_parallel else 1, self.length),
@@ -87,13 +89,16 @@ class ScanRule(Rule):
         span = self.span_of(knobs) or self.length
         threads, tiles = lanes * knobs["rows"], ceil_div(span, lanes * steps)
         blocks = ceil_div(self.chains // vector * ceil_div(self.length, span), knobs["rows"])
-        width = min((vector if self.across else steps) * item, CHUNK_BYTES)
+        width = (vector if self.across else min(steps, self.aligned)) * item
         run = (
             knobs["rows"] * vector if self.across else lanes * steps
         ) * item  # bytes in a row that a block reads
-        guess = (streaming_guess(self.group, threads, blocks, steps * vector * item, width) - 2) * tiles
+        # The next tile's reads are under way while this one's results are stored.
+        guess = (
+            (streaming_guess(self.group, threads, blocks, 2 * steps * vector * item, width) - 2) * tiles / 2
+        )
         guess *= 1 + 16 / run + (0.1 + 0.1 * math.log2(lanes) / steps) * (lanes > 1) + steps * vector / 400
-        guess *= 1 if self.across else 1 + max(steps * item / 32 - 1, 0) / 4
+        guess *= 1 if self.across else 1 + (steps * item / width - 1) / 3
         guess = 1.6 * guess + 8 if knobs["parts"] > 1 else guess
         return {"threads": threads, "blocks": blocks, "tiles": tiles, "guess": guess + 2}
 
@@ -101,7 +106,7 @@ class ScanRule(Rule):
         root, scan, span = schedule[self.group.root.name], schedule[self.scan.name], self.span_of(knobs)
         before = {stage.name for stage in schedule.stages} if knobs["parts"] > 1 else None
         if before and span:
-            schedule.split_scan(scan, span)
+            schedule.split_scan(scan, span, reduce=True)
             self.finish(schedule, [stage.name for stage in schedule.stages if stage.name not in before])
         scan = schedule[schedule.cache_write(root, "local")] if scan is root else scan
         (read,) = (load for load in root.written_out.loads if load.source is scan.tensor)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from nautilus.auto.group import Group
 from nautilus.auto.tactics.grid import Grid
 from nautilus.auto.tactics.loops import arrange, cut
+from nautilus.graph.patterns.member import Member
+from nautilus.ir import expr
 from nautilus.ir.index import Var
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.order import launcher
 from nautilus.schedule.reshaping import stores_boxes
+
+_SLOW = ("div", "exp", "exp2", "tanh", "sigmoid")
 
 
 def store_ways(may_stage: bool, may_use_tma: bool) -> tuple[str, ...]:
@@ -41,6 +45,26 @@ def store_result(grid: Grid, way: str, columns: int | None = None) -> None:
     staging.compute_at(root, host)
     staging.swizzle()
     (root.bulk_copy if way == "tma" and stores_boxes(root, rows) else root.cooperate)(rows)
+
+
+def store_others(grid: Grid, way: str) -> None:
+    """The same way for one further result that is stored beside the root, and has its rows and its type."""
+    root, schedule = grid.root, grid.root.schedule
+    stored = (x for x in root.guests() if x.stored_along is not None and not x.stored_at)
+    alike = [x for x in stored if (x.tensor.shape, x.tensor.dtype) == (root.tensor.shape, root.tensor.dtype)]
+    for stage in alike[: way != "direct"]:
+        staging = schedule[schedule.cache_write(stage, "shared")]
+        staging.compute_at(root, grid.block)
+        staging.swizzle()
+        if root.cooperation and root.cooperation.instruction and not root.stored_at:
+            stage.bulk_copy()
+
+
+def quicken(root: Stage, epilogue: Iterable[Member]) -> None:
+    """Few warps run beside the tensor cores, so there the hardware's approximate functions pay."""
+    nodes = expr.walk(*(member.formula.term for member in epilogue))
+    if any(isinstance(node, expr.Op) and node.name in _SLOW for node in nodes):
+        root.approximate()
 
 
 def store_beside(stage: Stage, root: Stage, loop: Loop, to_root: Mapping[Var, Var]) -> None:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from nautilus.ir.access import Access
 from nautilus.ir.expr import Load
+from nautilus.ir.index import Var
 from nautilus.ir.tensor import Tensor
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.primitives.base import LoopRef
+
+LEAST_ALIGNED = 512  # elements of a row
 
 
 def accumulator_of(stage: Stage, root: Stage) -> Stage:
@@ -51,14 +55,72 @@ def cut(stage: Stage, loop: LoopRef, outer: str, **inner: int) -> dict[str, Loop
     return {outer: rest, **dict(reversed(digits.items()))}
 
 
+def is_worth_aligning(access: Load, axis: Var) -> bool:
+    """Whether the axis walks through memory, in rows that are long beside the turns that `align` adds."""
+    view = Access.of(access)
+    return axis.extent >= LEAST_ALIGNED and view.stride(axis) == 1 and not view.address.children
+
+
+def align_row(stage: Stage, loop: Loop, width: int, tensor: str | None = None) -> None:
+    """To the tensor's rows if the stage walks through them, and else to its own if it stores any."""
+    source = as_stored(stage.schedule, tensor) if tensor and tensor in stage.schedule.names.values() else None
+    reads = (x for x in stage.written_out.loads if x.source is source)
+    if loop.axis and any(is_worth_aligning(read, loop.axis) for read in reads):
+        stage.align(loop, width, source)
+    elif loop.axis and stage.formula.is_pure and is_worth_aligning(stage.element, loop.axis):
+        stage.align(loop, width)
+
+
+class Digit(NamedTuple):
+    """`axis // stride % extent`"""
+
+    axis: Var
+    stride: int
+    extent: int
+
+
+def in_digits(
+    stage: Stage, axes: Sequence[Var], digits: Sequence[Digit], outer: str = ""
+) -> tuple[list[Loop], list[Loop]]:
+    """Splits the axes into `digits`. Returns what is left of each above those, and the digits' loops.
+
+    With no name for that `outer` part, an axis ends with its highest digit.
+    """
+    rests, loops = list[Loop](), dict[Digit, Loop]()
+    for axis in axes:
+        own = sorted((digit for digit in digits if digit.axis is axis), key=lambda digit: -digit.stride)
+        named = {f"by{digit.stride}": digit for digit in own}
+        top, *lower = [outer] * bool(outer or not own) + list(named)
+        made = cut(stage, axis, top, **{role: named[role].extent for role in lower})
+        rests += [made[top]] * (top not in named)
+        loops |= {digit: made[role] for role, digit in named.items()}
+    return rests, [loops[digit] for digit in digits]
+
+
 def pick(digits: Mapping[str, Loop], *roles: str) -> list[Loop]:
     return [digits[role] for role in roles if role in digits]
+
+
+def write_out(reader: Stage, source: str) -> None:
+    """Has it read `source` directly, not through views whose subscripts a ragged split would spoil."""
+    schedule = reader.schedule
+    if reader not in schedule.readers(schedule.tensor(source)):
+        schedule[schedule.cache_read(source, "local", [reader])].compute_inline()
 
 
 def one_access(reader: Stage, read: Load) -> dict[str, Any]:
     """The argument that has `cache_read` serve just this read, where the tensor is read in several ways."""
     same = [load for load in reader.formula.loads if load.source is read.source]
     return {"access": same.index(read)} if len(same) > 1 else {}
+
+
+def as_stored(schedule: Schedule, name: str) -> Tensor:
+    """A tensor that earlier launches made. Of a reduction that stayed on the chip, they stored a copy."""
+    tensor = schedule.tensor(name)
+    producer = schedule.producer(tensor)
+    readers = schedule.readers(tensor) if producer and producer.host and producer.formula.combiner else []
+    copies = (x.tensor for x in readers if x.stored_along is not None and x.formula.copied is tensor)
+    return next(filter(schedule.readers, copies), tensor)
 
 
 def exclusive_readers(schedule: Schedule, tensor: Tensor, members: list[Stage]) -> list[Stage]:

@@ -6,15 +6,19 @@ total[i] = sum(total_partial[part, i] for part)
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
-from nautilus.auto.tactics.grid import Tiling
-from nautilus.auto.tactics.loops import cut, gather
+from nautilus.auto.tactics.epilogue import store_beside
+from nautilus.auto.tactics.grid import Tiling, bind_blocks
+from nautilus.auto.tactics.loops import accumulator_of, cut, gather
 from nautilus.graph.patterns.chains import Chain
+from nautilus.ir.index import Var
 from nautilus.schedule import Schedule, Stage
 from nautilus.schedule.primitives.base import LoopRef
 
 Finisher = Callable[[Schedule, Collection[str]], None]  # schedules these stages as the rules guess best
+_MERGING_THREADS = 128
 
 
 def take_parts(stage: Stage, loop: LoopRef, span: int, **options: int) -> Stage:
@@ -30,14 +34,36 @@ def take_tiles(stage: Stage, tilings: Sequence[Tiling]) -> Stage:
     return stage.schedule[stage.schedule.rfactor(stage, gather(stage, others + tiles, "part"))]
 
 
-def split_chain(schedule: Schedule, chain: Chain, span: int) -> dict[str, Stage]:
-    """The stages that take the parts, by the name of the reduction that merges them."""
+def split_chain(schedule: Schedule, chain: Chain, span: int, tile: int | None = None) -> dict[str, Stage]:
+    """The stages that take the parts, by the name of the reduction that merges them.
+
+    If data sets the length, they take one `tile` each in turn.
+    """
     members = {member.name: member for member in chain.reductions}
     if not chain.waits:
         return {x: take_parts(schedule[x], own.formula.reduce_axes[0], span) for x, own in members.items()}
     (extreme,) = set(chain.waits.values())
     names = [extreme, *sorted(chain.waits, key=lambda name: schedule[name].place)]
     beside = [name for name in members if name not in names]
-    parts = schedule.rfactor_dependent(extreme, span, **({"beside": beside} if beside else {}))
+    options: dict[str, Any] = {"beside": beside, "run": tile if chain.has_length_from_data else None}
+    parts = schedule.rfactor_dependent(extreme, span, **{name: x for name, x in options.items() if x})
     made = dict(zip(names + beside, parts, strict=True))
     return {name: schedule[made[name]] for name in members}
+
+
+def merge_by_rows(root: Stage, chain: Chain, to_root: Mapping[Var, Var]) -> None:
+    """One launch merges all the parts of a split chain. `to_root` has the host's axes as the root's.
+
+    for row:                    blockIdx.x
+        top = max(top_part[part, row] for part);  total = ...;  O[d] = ...
+    """
+    schedule, columns = root.schedule, [root.find(to_root[axis]) for axis in chain.columns]
+    merging = [accumulator_of(schedule[member.name], root) for member in chain.reductions]
+    grid = bind_blocks(root, [loop for loop in root.axis if loop not in columns], columns)
+    for stage in merging:
+        stage.compute_at(root, grid.block)
+        stage.cooperate()
+    for member in chain.stored:
+        axes = {own: to_root.get(theirs, theirs) for own, theirs in member.to_root.items()}
+        store_beside(schedule[member.name], root, grid.block, axes)
+    root.cooperate(threads=_MERGING_THREADS)

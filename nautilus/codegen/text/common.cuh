@@ -38,6 +38,9 @@ struct bfloat16 {
   __device__ explicit operator float() const { return bfloat16_value(bits); }
 };
 
+//: round_bfloat16
+__device__ __forceinline__ float round_bfloat16(float x) { return bfloat16_value(bfloat16_bits(x)); }
+
 //: Float8
 // A cast rounds to the nearest, and stops at the code `largest`. The codes above it are not finite.
 template <int mantissa, int bias, unsigned largest> struct Float8 {
@@ -65,6 +68,22 @@ typedef Float8<3, 7, 0x7e> float8_e4m3fn;
 
 //: float8_e5m2
 typedef Float8<2, 15, 0x7b> float8_e5m2;
+
+//: and_xor
+__device__ __forceinline__ unsigned and_xor(unsigned bits, unsigned mask, unsigned flips) {
+  return bits & mask ^ flips;
+}
+
+//: bit_field
+// float(((word >> shift & (1 << width) - 1) ^ flip) - zero), at a fraction of the cost of a conversion:
+// the bits stay where they are in their byte, inside a float whose last whole digit lies just there.
+template <int width, int flip = 0>
+__device__ __forceinline__ float bit_field(int word, int shift, int zero = 0) {
+  const int place = shift & 7;
+  const unsigned large = (150 - place) << 23 | 1 << 22;
+  const unsigned bits = and_xor(word >> (shift - place), ((1 << width) - 1) << place, large | flip << place);
+  return __uint_as_float(bits) - __uint_as_float(large + zero * (1 << place));
+}
 
 //: uniform
 // The first 24 bits of Philox-4x32-10, with the seed as its key and n as its counter.

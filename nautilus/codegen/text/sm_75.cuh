@@ -21,6 +21,14 @@ __device__ __forceinline__ float bfloat16_value(unsigned short bits) {
   return x;
 }
 
+//: and_xor
+// In one instruction. Given two constants, the compiler would take two.
+__device__ __forceinline__ unsigned and_xor(unsigned bits, unsigned mask, unsigned flips) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flips));
+  return result;
+}
+
 //: fast_exp2
 // The hardware's approximation. A result below 2^-126 becomes 0.
 __device__ __forceinline__ float fast_exp2(float x) {
@@ -30,11 +38,19 @@ __device__ __forceinline__ float fast_exp2(float x) {
 }
 
 //: fast_reciprocal
-// The hardware's approximation, within one unit of the last place.
+// The hardware's approximation, within one unit of the last place. A value below 2^-126 counts as 0.
 __device__ __forceinline__ float fast_reciprocal(float x) {
   float reciprocal;
-  asm("rcp.approx.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
   return reciprocal;
+}
+
+//: fast_rsqrt
+// As rsqrtf, without its three instructions for an operand below 2^-126.
+__device__ __forceinline__ float fast_rsqrt(float x) {
+  float root;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x));
+  return root;
 }
 
 //: fast_tanh2

@@ -7,6 +7,14 @@ __device__ __forceinline__ unsigned short bfloat16_bits(float x) {
   return bits;
 }
 
+//: round_bfloat16
+// In one instruction: a pair of the rounded value and 0 has the bits of that value as a float.
+__device__ __forceinline__ float round_bfloat16(float x) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+  return __uint_as_float(pair);
+}
+
 //: round_tf32
 // To the nearest float with 11 bits. Tensor cores would just cut the others off.
 __device__ __forceinline__ float round_tf32(float x) {
@@ -64,4 +72,42 @@ __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_
 // Waits until at most `pending` of this thread's groups are still in flight.
 template <int pending> __device__ __forceinline__ void wait_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(pending) : "memory");
+}
+
+//: fraction_bits
+template <typename Half> constexpr int fraction_bits = 10;
+template <> constexpr int fraction_bits<bfloat16> = 7;
+
+//: both
+template <typename Half>
+__device__ __forceinline__ unsigned both(Half x) { return __byte_perm(x.bits, 0, 0x1010); }
+
+//: fma_pair
+template <typename Half> __device__ __forceinline__ unsigned fma_pair(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  if constexpr (fraction_bits<Half> == 7) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
+//: field_pair
+// The bit fields of a word at two shifts, each less the zero point, as 16-bit floats. With its bits inverted,
+// a field is the fraction of a negative float whose last digit counts ones. An exact sum does the rest.
+template <typename Half, int width, int flip = 0>
+__device__ __forceinline__ unsigned field_pair(unsigned word, int first, int second, int zero = 0) {
+  constexpr int fraction = fraction_bits<Half>, mask = (1 << width) - 1;
+  constexpr unsigned one = 0x4000 - (1 << fraction), large = 0x8000 | one + (fraction << fraction);
+  const int choice = first >> 3 | (4 | second >> 3) << 8;
+  const unsigned bytes = __byte_perm(word >> (first & 7), word >> (second & 7), choice);
+  const unsigned below = and_xor(bytes, mask * 0x10001, (large | mask ^ flip) * 0x10001);
+  return fma_pair<Half>(below, one * 0x10001, both(Half(float((1 << fraction) + mask - zero))));
+}
+
+//: scale_pair
+// Rounds once, as the product in float32 and its cast do. Adding -0 keeps the sign of a zero.
+template <typename Half> __device__ __forceinline__ unsigned scale_pair(unsigned pair, Half scale) {
+  return fma_pair<Half>(pair, both(scale), 0x80008000);
 }

@@ -43,12 +43,19 @@ __device__ __forceinline__ uint64 matrix_descriptor(const void* start) {
 //: FOUR_SUMS
 #define FOUR_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 
+//: FOUR_INTEGER_SUMS
+#define FOUR_INTEGER_SUMS(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
+
+//: is_float
+template <typename T> constexpr bool is_float = false;
+template <> constexpr bool is_float<float> = true;
+
 //: pin
 // No instruction: it keeps the compiler from moving accesses to registers that wgmma uses in the background.
 template <typename T, int count> __device__ __forceinline__ void pin(T (&registers)[count]) {
   #pragma unroll
   for (int i = 0; i < count * sizeof(T) / 4; ++i) {
-    if constexpr (sizeof(T) == 4) asm volatile("" : "+f"(registers[i]) : : "memory");
+    if constexpr (is_float<T>) asm volatile("" : "+f"(registers[i]) : : "memory");
     else asm volatile("" : "+r"(as_words(registers)[i]) : : "memory");
   }
 }

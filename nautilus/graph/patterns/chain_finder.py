@@ -37,7 +37,13 @@ def find_endings(formulas: Formulas, may_split: bool = True) -> dict[Stage, list
         ):
             if not waits_for_itself(root, ending.chain, formulas):
                 found.setdefault(root, []).append(ending)
-    return {root: sorted(own, key=lambda ending: ending.chain.by_tiles) for root, own in found.items()}
+    # A softmax's sum is worth more as the host of its own chain than as the scores of the next.
+    hosts = {x.chain.host.name for own in found.values() for x in own if x.chain.repairs and x.chain.scores}
+    free = {
+        root: [x for x in own if hosts.isdisjoint(member.name for member in x.chain.scores)]
+        for root, own in found.items()
+    }
+    return {root: sorted(own, key=lambda ending: ending.chain.by_tiles) for root, own in free.items() if own}
 
 
 def obstacle(host: Stage, formulas: Formulas) -> str | None:
@@ -172,7 +178,10 @@ def _rolled_with(host: Stage, scores: Stage | None, inner: Placing, formulas: Fo
         if _lengths(formulas[stage]) == [axis.extent] and axis not in to_host.values()
         if not (scores and _has_other_scores(stage, scores, inner, formulas))
     }
-    for source, to_host in [(scores, inner[scores])] if scores else list(rolled.items()):
+    alike = {
+        x: own for x, own in inner.items() if scores and set(own.values()) == set(inner[scores].values())
+    }
+    for source, to_host in list((alike or rolled).items()):
         columns = [own for own in own_axes(formulas[host]) if own not in to_host.values()]
         for stage in readers_of(source, formulas):
             formula, pairs = formulas[stage], _pairs(formulas[stage], source, formulas[source]) or {}

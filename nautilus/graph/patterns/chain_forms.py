@@ -18,6 +18,7 @@ from nautilus.schedule import Stage
 from nautilus.schedule.safety import Safety
 
 _LONG_AXIS = 64  # an extreme over fewer scores would leave most of a tile idle
+_TILE = 16  # rows, columns and terms of one step of a tensor core
 _ENOUGH_ROWS, _LITTLE_WORK, _MANY_SCORES = 2048, 2**22, 2**20
 
 
@@ -46,6 +47,10 @@ def _walking_pays(chain: Chain) -> bool:
     is_cheap = (
         bool(scores) and len(chain.rolled) <= len(chain.sums[1:]) and all(map(_is_cheap_product, scores))
     )
+    if any(
+        (own := Contraction.of(x.formula)) and not chain.row(x) and min(own.shape) >= _TILE for x in scores
+    ):
+        return False  # the axis is the product's batch, and a walk along it would give up the product's tiles
     if chain.host.formula.combiner != "add" and (chain.columns or not is_cheap or length < _LONG_AXIS):
         return False
     if not (scores or chain.columns or length > LONGEST_KEPT_ROW):

@@ -12,14 +12,20 @@ and a second sum with columns may roll.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from nautilus.graph.patterns.member import Member
 from nautilus.graph.patterns.operand_types import Verdict, operand_type
 from nautilus.graph.patterns.structure import Contraction
-from nautilus.ir.index import Var
-from nautilus.schedule.repairs import Repair
+from nautilus.ir import dtypes, expr
+from nautilus.ir.expr import Load
+from nautilus.ir.index import Var, index
+from nautilus.ir.ragged import Stretch
+from nautilus.schedule.operands import is_length
+from nautilus.schedule.repairs import Repair, needed_conditions
 from nautilus.schedule.safety import Safety
 
 WIDEST = 256  # elements of a row that fit in registers beside the scores
@@ -66,6 +72,35 @@ class Chain:
     def sums(self) -> list[Member]:
         """Those that have the columns."""
         return [x for x in self.reductions if not set(self.columns).isdisjoint(x.to_root.values())]
+
+    @cached_property
+    def has_length_from_data(self) -> bool:
+        """Whether all that its conditions say of the axis is where it ends, and data decides that."""
+        ends = []
+        for formula in (member.formula for member in self.reductions):
+            axis, ranges = formula.reduce_axes[0], expr.conjuncts(formula.where)
+            needs = (x for x in needed_conditions(formula) if axis in x.vars)
+            ends += [(x, axis) for x in needs if x in ranges or Stretch.of(axis, x) or not expr.loads(x)]
+        from_data = any(expr.loads(need) for need, _ in ends)
+        return from_data and not self.axis.is_dynamic and all(is_length(*end) for end in ends)
+
+    @property
+    def vectors(self) -> list[Load]:
+        """Floats that the weights read along the axis alone, in one way, such as a bias for each key."""
+        row = self.row(self.products[0])
+        reads: dict[object, set[Load]] = defaultdict(set)
+        for member in self.members:
+            for read in member.formula.loads:
+                reads[read.source].add(
+                    Load(read.source, tuple(at.substitute(member.to_root) for at in read.indices))
+                )
+        batch = set(self.kept) - {row}
+        return [
+            read
+            for read, *others in reads.values()
+            if not others and read.dtype in dtypes.FLOATS and read.indices[-1:] == (index(self.axis),)
+            if all(at.vars <= batch and not at.children for at in read.indices[:-1])
+        ]
 
     def row(self, scores: Member) -> Var | None:
         """The longest axis along which the scores share the operands that go with the chain's axis."""

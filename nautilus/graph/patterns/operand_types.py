@@ -37,8 +37,8 @@ _NO_PRODUCT = Verdict(
 )
 _ON_INTEGERS = Verdict(
     None,
-    "it multiplies integers",
-    "Write bfloat16(A[i, k]) * bfloat16(B[k, j]) for 8-bit values: it is exact for sums below 2²⁴.",
+    "it multiplies integers that are not sure to fit 8 bits, with or without a zero point",
+    "Declare both sides, and any zero point, as int8 or uint8.",
 )
 _MIXED_MASK = Verdict(
     None,
@@ -68,24 +68,19 @@ def _with_rows_first(
     member: Member, contraction: Contraction, safety: Safety, tf32: bool, on_chip: bool
 ) -> Verdict:
     formula = member.formula
-    columns, rows = by_axes(formula.term, contraction.columns)
+    columns, rows = by_axes(_before_widening(formula.term), contraction.columns)
     if formula.combiner != "add" or not (rows and columns and columns.vars.isdisjoint(contraction.rows)):
         return _NO_PRODUCT
     if formula.term.dtype != "float32":
         return _TOO_WIDE if formula.term.dtype in dtypes.FLOATS else _ON_INTEGERS
     if not (expr.loads(rows) and expr.loads(columns)):
         return UNREAD_SIDE
-    if formula.where is not expr.TRUE and (
-        has_computed_subscript(formula.where) or any(map(needs_outer_guard, (rows, columns)))
-    ):
-        return _MASKED_GATHER
-    for mask in expr.conjuncts(formula.where):
-        is_mixed = not any(mask.vars.isdisjoint(side) for side in (contraction.rows, contraction.columns))
-        if is_mixed or not is_mask(mask, formula):
-            return _MIXED_MASK
+    if obstacle := against_masks(formula, contraction):
+        return obstacle
     verdict = _TOO_WIDE
     present = {node.dtype for node in expr.walk(formula.term)}
-    for dtype in [*(half for half in dtypes.HALVES if half in present), *["float32"] * tf32]:
+    halves = [half for half in dtypes.HALVES if half in present]
+    for dtype in [*(halves or ["bfloat16"] * bool(present & dtypes.FLOAT8.keys())), *["float32"] * tf32]:
         sides = [Operand.of(side, None, dtype, formula, safety.ranges) for side in (rows, columns)]
         if not any(side.is_exact for side in sides):
             continue
@@ -95,10 +90,34 @@ def _with_rows_first(
         if not obstacles:
             return Verdict(dtype)
         remedy = f"To allow it, give that side a cast of its own, as in {dtype}(...) * B[k, j]."
+        if dtype == "float32":
+            remedy = "To allow it, bracket each side's factors, as in (A[i, k] * s[k]) * B[k, j]."
         if by_axes(formula.term, formula.reduce_axes)[1]:
             remedy += " Or apply the factor that all terms share after the sum."
         verdict = Verdict(None, obstacles[0], remedy)
     return verdict
+
+
+def _before_widening(term: Expr) -> Expr:
+    """A product of integers, as it is before its sum widens it."""
+    match term:
+        case Op("cast", (product,)) if term.dtype in dtypes.INTEGERS:
+            return product
+    return term
+
+
+def against_masks(formula: Formula, contraction: Contraction) -> Verdict | None:
+    """Each condition on the terms must fit into one of the operands."""
+    sides = filter(None, by_axes(formula.term, contraction.columns))
+    if formula.where is not expr.TRUE and (
+        has_computed_subscript(formula.where) or any(map(needs_outer_guard, sides))
+    ):
+        return _MASKED_GATHER
+    for mask in expr.conjuncts(formula.where):
+        is_mixed = not any(mask.vars.isdisjoint(side) for side in (contraction.rows, contraction.columns))
+        if is_mixed or not is_mask(mask, formula):
+            return _MIXED_MASK
+    return None
 
 
 def _is_read(value: Expr) -> bool:

@@ -62,6 +62,7 @@ class Product:
         self.rows = self._side("m", contraction.rows, contraction.columns)
         self.columns = self._side("n", contraction.columns, contraction.rows)
         self.sides = (self.rows, self.columns)
+        self.in_order = self.sides if self.first == "m" else self.sides[::-1]  # in which they are cached
 
     def _side(self, role: str, axes: tuple[Var, ...], others: tuple[Var, ...]) -> Side:
         formula, depth, is_first = self.member.formula, self.contraction.depth, role == self.first
@@ -73,7 +74,7 @@ class Product:
         along = contiguous_axis(largest_read(*operands))
         is_box = is_view = False
         match operands:
-            case [Load(Tensor(shape=shape)) as only] if only.dtype == (self.dtype or only.dtype):
+            case [Load(Tensor(shape=shape) as source) as only] if only.dtype == (self.dtype or only.dtype):
                 access, tile = Access.along(only, (axes, depth))
                 is_box = access.is_box(tile) and (len(moving) == 2 or not self.has_window)
                 masks = (
@@ -84,12 +85,12 @@ class Product:
                 is_box &= formula.where.vars.isdisjoint(axes) and not any(
                     x.vars.isdisjoint(others) for x in masks
                 )
-                is_box &= len(access.shape) <= MAX_BOX_RANK and access.spans(tile[1:])
+                is_box &= len(access.shape) <= MAX_BOX_RANK and access.unpadded(source).spans(tile[1:])
                 if is_view := access.shape != shape or len(moving) > 2:  # padding would not align its rows
                     row_bytes = math.gcd(
                         index(access.shape[-1]).alignment, index(shape[-1]).alignment
                     ) * dtypes.size_of(only.dtype)
-                    is_box &= access.spans(tile) and row_bytes % CHUNK_BYTES == 0
+                    is_box &= access.unpadded(source).spans(tile) and row_bytes % CHUNK_BYTES == 0
                 is_box &= not self.dtype or (factor is not None and narrowed(factor) is only)
         return Side(self.member, role, axes, others, operands, factor, along in depth, is_box, is_view)
 
@@ -98,11 +99,22 @@ class Product:
         """As a convolution has. Threads gather its tiles, and then move the other side and the result too."""
         return any(slides(read, self.contraction.depth) for read in self.member.formula.loads)
 
+    @cached_property
+    def along_memory(self) -> Var | None:
+        """The summed axis along which the largest read runs, unless a box runs along all of them already."""
+        along = contiguous_axis(largest_read(*(x for side in self.sides for x in side.operands)))
+        is_in_order = any(side.is_box and side.along_depth for side in self.sides)
+        return along if along in self.contraction.depth and not is_in_order else None
+
     @property
     def channel(self) -> Var | None:
-        """Where a window slides through memory no copy can be wide. This summed axis could take its place."""
+        """A summed axis that a pre-pass could put last in all reads, where otherwise no copy can be wide.
+
+        That is so where a window slides through memory, or the reads run along different summed axes.
+        """
         reads, depth = [x for side in self.sides for x in expr.loads(*side.operands)], self.contraction.depth
         is_narrow = any(len(Access.of(read).along_memory) > 1 for read in reads)
+        is_narrow |= not self.has_window and len({contiguous_axis(x) for x in reads}.intersection(depth)) > 1
         if (
             not (is_narrow and self.dtype)
             or len(depth) < 2
@@ -113,12 +125,18 @@ class Product:
         shared = (axis for axis in whole if all(index(axis) in read.indices for read in reads))
         return max(shared, key=lambda axis: axis.extent, default=None)
 
+    def channels_last(self, side: Side) -> dict[Load, list[int]]:
+        """The reads that a pre-pass must turn for `channel`, each with the dimension that goes last."""
+        reads, channel = expr.loads(*side.operands), self.channel
+        places = {read: read.indices.index(index(channel)) for read in reads} if channel else {}
+        return {read: [place] for read, place in places.items() if place < len(read.indices) - 1}
+
 
 def twin_sides(sides: Iterable[tuple[Side, Mapping[Var, Var]]]) -> dict[Side, Side]:
     """For each side that is an earlier one again, that one. Each comes with its axes in common terms."""
     seen: dict[Expr, Side] = {}
     twins = {}
     for side, common in sides:
-        if side.factor and side.member.formula.where is expr.TRUE:
+        if side.factor and (side.is_box or side.member.formula.where is expr.TRUE):
             twins[side] = seen.setdefault(expr.substitute(side.factor, common), side)
     return {side: first for side, first in twins.items() if side is not first}

@@ -14,6 +14,7 @@ from nautilus.schedule import Stage
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.safety import Safety
 from nautilus.schedule.uses import in_place_order
+from nautilus.target import Target
 
 _MOST_PRODUCTS = 4  # in one launch; each needs registers for a whole tile
 
@@ -88,6 +89,16 @@ def read_as(
     if to_reader is None or not loads[0].vars <= to_root.keys():
         return None
     return {axis: to_root[theirs] for axis, theirs in to_reader.items()}
+
+
+def teams(formula: Formula, target: Target) -> int:
+    """How many can share out a reduction's rows. Where memory runs across them, a warp takes many."""
+    return size(formula.axes) // (target.warp_size if is_across(formula) else 1)
+
+
+def is_across(formula: Formula) -> bool:
+    """Whether a reduction's neighbours in memory belong to different rows."""
+    return contiguous_axis(largest_read(formula.term)) in formula.axes
 
 
 def are_side_by_side(reductions: Sequence[Member], names: Mapping[Any, str]) -> bool:

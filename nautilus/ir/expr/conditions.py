@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache, lru_cache, partial, reduce
 
 from nautilus.ir import dtypes
-from nautilus.ir.expr.nodes import TRUE, Carried, Load, Op, Put, Reduce, const, loads, op
+from nautilus.ir.expr.nodes import TRUE, Carried, Load, Op, Put, Reduce, const, constant_value, loads, op
+from nautilus.ir.expr.operators import FUNCTIONS, ROUNDINGS
 from nautilus.ir.expr.traversal import walk
-from nautilus.ir.index import Computed, Index, IndexLike, Var, index
+from nautilus.ir.index import Computed, Index, IndexLike, Quotient, Var, index, unfuse
 from nautilus.ir.node import Expr
 from nautilus.ir.sizes import ends
 
 _MOST_PATHS = 8
+_WITH_SLOW_PATHS = (
+    "div", "sqrt", "pow", "sin", "cos", "tan", "tanh", "sigmoid", "log1p", "mod", "floordiv"
+)  # fmt: skip
 _Path = tuple[Expr, ...]  # the conditions on one way from the root to a node, outermost first
 
 
@@ -49,6 +53,26 @@ def slack(condition: Expr) -> Index | None:
         case Op("lt" | "le" as order, (Index() as left, Index() as right)):
             return right - left - (order == "lt")
     return None
+
+
+def holds_within(condition: Expr, edge: Index) -> bool:
+    """Whether it holds wherever `edge` is at least 0, as `n < (T + 7) // 8` does for `T - 1 - n * 8`."""
+    if (gap := slack(condition)) is None:
+        return False
+    gap, weights = unfuse(gap), dict(edge.terms)
+    shared = ((own, weights[atom]) for atom, own in gap.terms if atom.vars and own * weights.get(atom, 0) > 0)
+    own, other = map(abs, next(shared, (1, 1)))
+    # The gap is a whole number, so it is enough that it lies above -1.
+    margin = (gap + 1) * other - 1 - edge * own
+    return max(margin.lo, _without_quotients(margin).lo) >= 0
+
+
+def _without_quotients(value: Index) -> Index:
+    """A lower bound, from `x // n * n >= x - (n - 1)`."""
+    for atom, weight in value.terms:
+        if isinstance(atom, Quotient) and weight > 0 and weight % atom.divisor == 0:
+            value += (atom.operand - (atom.divisor - 1)) * (weight // atom.divisor) - atom * weight
+    return value
 
 
 def data_slack(condition: Expr) -> Index | None:
@@ -160,3 +184,22 @@ def implied(condition: Expr, keeps: Callable[[Expr], bool]) -> Expr:
         return TRUE
 
     return visit(condition, True)
+
+
+def may_branch(value: Expr, varying: Collection[Var]) -> bool:
+    """Whether the machine code of what changes with these variables has a branch.
+
+    Some operators have a slow path for rare operands, and a choice jumps over a function that it skips.
+    """
+    slow: set[Expr] = set()
+    for node in walk(value):
+        if not isinstance(node, Op) or node.vars.isdisjoint(varying):
+            continue
+        if node.dtype in dtypes.FLOATS and node.name in _WITH_SLOW_PATHS:
+            if constant_value(node.operands[-1]) is None:
+                return True
+        elif node.name == "where" and not slow.isdisjoint(node.operands[1:]):
+            return True
+        if (node.name in FUNCTIONS and node.name not in ROUNDINGS) or not slow.isdisjoint(node.children):
+            slow.add(node)
+    return False

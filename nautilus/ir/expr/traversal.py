@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from nautilus.ir.index import Index, IndexLike, Var
@@ -18,18 +19,20 @@ sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 5 * MAX_DEPTH))
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every distinct node once, operands before their users."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            if children := node.children:
-                stack.append((node, True))
-                stack += [(child, False) for child in reversed(children) if child not in seen]
-            else:
+        user, operands = stack[-1]
+        for node in operands:
+            if node not in seen:
+                seen.add(node)
+                if children := node.children:
+                    stack.append((node, iter(children)))
+                    break
                 yield node
+        else:
+            stack.pop()
+            if user is not None:
+                yield user
 
 
 _MEASURES: WeakKeyDictionary[Expr, tuple[int, int]] = WeakKeyDictionary()
@@ -52,42 +55,36 @@ def as_index(x: Expr) -> Index:
     return x
 
 
+@dataclass(slots=True)
+class _Rebuilder:
+    """A class, since a closure that calls itself is a cycle, and holds its nodes until a collection."""
+
+    finish: Callable[[Expr, Expr], Expr]  # of a node, and of that node with its children rebuilt
+    done: dict[Expr, Expr]
+
+    def visit(self, node: Expr) -> Expr:
+        if node not in self.done:
+            self.done[node] = self.finish(node, node.map_children(self.visit))
+        return self.done[node]
+
+
 def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Applies `rule` once to each distinct node, from the leaves up. None keeps the node."""
-    done: dict[Expr, Expr] = {}
-
-    def visit(node: Expr) -> Expr:
-        if node not in done:
-            rebuilt = node.map_children(visit)
-            done[node] = rule(rebuilt) or rebuilt
-        return done[node]
-
-    return visit(root)
+    return _Rebuilder(lambda _, rebuilt: rule(rebuilt) or rebuilt, {}).visit(root)
 
 
 def replace_nodes(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     """From the top down: what is put in is not looked into."""
-    done = dict(replacements)
-
-    def visit(node: Expr) -> Expr:
-        if node not in done:
-            done[node] = node.map_children(visit)
-        return done[node]
-
-    return visit(root)
+    return _Rebuilder(lambda _, rebuilt: rebuilt, dict(replacements)).visit(root)
 
 
 def map_indices(root: Expr, change: Callable[[Index], Index]) -> Expr:
     """With `change` applied to each index. Indices that result from folding are not changed again."""
-    done: dict[Expr, Expr] = {}
 
-    def visit(node: Expr) -> Expr:
-        if node not in done:
-            rebuilt = node.map_children(visit)
-            done[node] = change(as_index(rebuilt)) if isinstance(node, Index) else rebuilt
-        return done[node]
+    def finish(node: Expr, rebuilt: Expr) -> Expr:
+        return change(as_index(rebuilt)) if isinstance(node, Index) else rebuilt
 
-    return visit(root)
+    return _Rebuilder(finish, {}).visit(root)
 
 
 def substitute(root: Expr, values: Mapping[Var, IndexLike]) -> Expr:

@@ -25,12 +25,16 @@ def contract(calls: Sequence[PlacedCall]) -> None:
     for call in calls:
         for placed in call.launch.stages:
             for product, reader in _readers_of_products(placed.formula.term, placed.formula.where):
-                readers[numbers[call][product]].add((call, placed, reader))
+                match reader:
+                    case Op("sub") as difference, position:  # equal ones are fused alike, in whichever launch
+                        readers[numbers[call][product]].add((numbers[call][difference], position))
+                    case _:
+                        readers[numbers[call][product]].add((call, placed, reader))
     products = [(x, readers[at]) for own in numbers.values() for x, at in own.items() if _is_product(x)]
     private = {node for node, _ in products} - {node for node, own in products if len(own) != 1}
     for placed in dict.fromkeys(placed for call in calls for placed in call.launch.stages):
         formula = placed.formula
-        placed.formula = replace(formula, term=_fused(formula.term, private))
+        placed.formula = replace(formula, term=_fused(_constants_first(formula.term), private))
         placed.is_fma = formula.combiner == "add" and _is_product(formula.term)
 
 
@@ -51,6 +55,26 @@ def _readers_of_products(*roots: Expr) -> Iterator[tuple[Expr, Hashable]]:
                 chains[child] = chains.get(node, node)
             if _is_product(child):
                 yield child, chains.get(node, node) if adds else (node, position)
+
+
+def _constants_first(root: Expr) -> Expr:
+    """`0 + x * x + y * y + c` starts from c, which saves an addition. Nothing can cancel in it."""
+    uses = expr.count_uses(root)
+
+    def started(total: Expr, start: Expr) -> Expr | None:
+        match total:
+            case Op("add", (before, Op("mul", (x, y)) as square)) if x is y and uses[total] == 1:
+                first = start if expr.constant_value(before) == 0 else started(before, start)
+                return first and op("add", first, square)
+        return None
+
+    def moved(node: Expr) -> Expr | None:
+        match node:
+            case Op("add", (total, start)) if (expr.constant_value(start) or 0) > 0 and total in uses:
+                return started(total, start)
+        return None
+
+    return expr.rewrite(root, moved)
 
 
 def _fused(root: Expr, private: Container[Expr]) -> Expr:

@@ -15,8 +15,10 @@ from nautilus.ir.thread import Block, Buffer, Declare, If, Let, Roles
 from nautilus.ir.tile import Assign, Tile, TileKernel, is_shared
 from nautilus.lower.thread.matrices import find_squares
 from nautilus.lower.thread.memory import Buffers
+from nautilus.lower.thread.selects import emit_with_selects, may_select
 from nautilus.lower.thread.statements import Work, emit, guarded, unrolled
 from nautilus.lower.visibility import without_masks
+from nautilus.schedule.operands import in_bounds_everywhere
 from nautilus.target import Target
 
 
@@ -32,9 +34,14 @@ class Assigns:
     def emit(self, assign: Assign) -> Block:
         if unmasked := without_masks(assign):
             whole, plain = unmasked
-            return (If(whole, self.emit(plain), emit(self.work(assign)), origin=assign.origin),)
+            return (If(whole, self.emit(plain), self.masked(assign), origin=assign.origin),)
         work = self.work(assign)
         return (not work.conditions and self.by_matrices(assign)) or emit(work)
+
+    def masked(self, assign: Assign) -> Block:
+        if not may_select(assign):
+            return emit(self.work(assign))
+        return emit_with_selects(self.work(replace(assign, value=in_bounds_everywhere(assign.value))))
 
     def by_matrices(self, assign: Assign) -> Block:
         """As ldmatrix or stmatrix; empty if neither will do."""

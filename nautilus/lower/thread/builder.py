@@ -30,7 +30,7 @@ def make_threads(
     pipelining: Pipelining,
 ) -> Launch:
     emitter = Emitter(kernel, tensors, target, barriers, pipelining)
-    body = emitter.body(kernel.body, index(0))
+    body = emitter.with_counts(emitter.body(kernel.body, index(0)))
     if emitter.stored_in_background:
         body += (Comment("Shared memory must outlive its copies"), *emitter.by_one_thread((TmaWait(),)))
     setup = _initialise_rings(emitter)
@@ -66,7 +66,7 @@ def _producer(emitter: Emitter, body: Body, use: Index) -> Block:
         fills = tuple(x for ring in emitter.rings.get(step, ()) for x in ring.fill(emitter.memory, inner, {}))
         if isinstance(step, Serial):
             loop = emitter.loop(step, fills + _producer(emitter, step.body, inner))
-            block += emitter.given(step) + loop if loop else ()
+            block += emitter.given(step) + emitter.counted(step, use, loop) if loop else ()
         else:
             block += fills
     return block
@@ -75,6 +75,7 @@ def _producer(emitter: Emitter, body: Body, use: Index) -> Block:
 def _initialise_rings(emitter: Emitter) -> Block:
     warps, origin = emitter.kernel.threads // emitter.target.warp_size, emitter.kernel.origin
     inits = tuple(x for rings in emitter.rings.values() for ring in rings for x in ring.initialise(warps))
+    inits += tuple(x for baton in emitter.batons for x in baton.initialise(warps))
     if not inits:
         return ()
     if emitter.kernel.threads % emitter.target.warp_size or emitter.kernel.block[0] != emitter.kernel.threads:
@@ -92,7 +93,7 @@ def _roles(emitter: Emitter, consumer: Block) -> thread.Roles:
         own = (replace(x, threads=emitter.kernel.threads) if isinstance(x, Barrier) else x for x in block)
         return tuple(thread.map_blocks(statement, among_consumers) for statement in own)
 
-    producer = _producer(emitter, emitter.kernel.body, index(0))
+    producer = emitter.with_counts(_producer(emitter, emitter.kernel.body, index(0)))
     return split_roles(
         among_consumers(consumer), producer, emitter.kernel.threads, emitter.kernel.min_blocks, emitter.target
     )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from nautilus.errors import ScheduleError
-from nautilus.ir import expr, tile
+from nautilus.ir import expr, thread, tile
 from nautilus.ir.index import Index, Var, index
 from nautilus.ir.instructions import ProxyFence, TmaStore, TmaWait
+from nautilus.ir.layout import Storage
 from nautilus.ir.tensor import Tensor
-from nautilus.ir.thread import Barrier, Block, Buffer, Comment, Declare, For, Let, Statement
+from nautilus.ir.thread import Barrier, Block, Buffer, Comment, Declare, For, Let, Statement, Store
 from nautilus.ir.tile import (
     Allocate,
     AllReduce,
@@ -28,7 +28,7 @@ from nautilus.lower.thread.exchange import Exchange
 from nautilus.lower.thread.memory import Buffers
 from nautilus.lower.thread.multiply import emit_multiply
 from nautilus.lower.thread.retry import emit_retry
-from nautilus.lower.thread.rings import Ring, make_rings
+from nautilus.lower.thread.rings import Baton, Ring, TurnCount, make_rings
 from nautilus.lower.thread.scan import emit_scan
 from nautilus.lower.thread.statements import guarded
 from nautilus.lower.thread.tma import Boxes
@@ -53,9 +53,15 @@ class Emitter:
         self.barriers, self.pipelining = barriers, pipelining
         self.assigns = Assigns(kernel, self.memory, target)
         steps = list(tile.steps(kernel.body))
+        for swizzled in (
+            x for x in kernel.tiles if isinstance(x.arrangement, Storage) and x.arrangement.swizzle
+        ):
+            self.memory.allocate(swizzled)  # first, since a signal between two would leave a gap of 1 KB
         self.has_producer = any(isinstance(step, Pipeline) and step.producer for step in steps)
-        self.left_running: set[Step] = set()  # wgmmas that the pipeline itself waits for, an iteration later
+        self.left_running: set[Step] = set()  # wgmmas that their pipeline waits for
         self.rings: dict[Step, list[Ring]] = {}  # by the copy, or the pipeline, that starts them
+        self.batons: list[Baton] = []
+        self.counts: dict[Serial, TurnCount] = {}
         background = (step for step in steps if isinstance(step, Assign) and step.in_background)
         self.read_in_background = tile.sources(tuple(background))
         self.stored_in_background = tile.sources(tuple(filter(tile.is_bulk_store, steps)))
@@ -72,10 +78,10 @@ class Emitter:
                 continue
             for ring in rings:
                 ring.select(self.memory, use)
-                block += ring.acquire(use) if step is ring.first_reader else ()
+                block += ring.acquire(use) if step is ring.readers[0] else ()
             block += self.step(step, use)
-            for ring in rings if step not in self.left_running else ():
-                block += ring.release(use) if step is ring.last_reader else ()
+            for ring in rings:
+                block += ring.release(use) if step is ring.readers[-1] else ()
         return tuple(block)
 
     def step(self, step: Step, use: Index) -> Iterator[Statement]:
@@ -105,9 +111,11 @@ class Emitter:
                 yield from emit_retry(step, self.assigns)
             case Pipeline():
                 self.rings[step] = make_rings(step.copies, step.body, self.memory, self.uses(step, use))
-                yield from self.pipelining(self, step, use)
+                yield from self.counted(step, use, self.pipelining(self, step, use))
             case Serial():
-                yield from self.loop(step, self.body(step.body, self.uses(step, use)))
+                yield from self.counted(
+                    step, use, self.loop(step, self.body(step.body, self.uses(step, use)))
+                )
 
     def given(self, step: Step) -> Block:
         """Reads a loop's bounds, where data sets them."""
@@ -138,7 +146,7 @@ class Emitter:
         return tuple(ProxyFence(origin=step.origin) for step in seen)[:1]
 
     def loop(self, loop: Serial, body: Block) -> Block:
-        if loop.gap and body:
+        if loop.turn is not loop.var and body:
             body = (Let(loop.var, loop.at(index(loop.turn)), origin=loop.origin), *body)
         if loop.var.extent == 1 or not body:
             return guarded(expr.less(loop.first, loop.end), body, loop.origin)
@@ -153,10 +161,27 @@ class Emitter:
         value = index(loop.turn) if value is None else value
         if loop.step > 1:
             return outer * -(-loop.var.extent // loop.step) + value // loop.step
-        if outer.hi and not loop.is_static and any(map(tile.is_bulk_load, tile.steps((loop,)))):
-            cause = f"{loop.var} skips masked tiles, so its bulk copies cannot be inside another serial loop."
-            raise ScheduleError.at(loop.origin.steps, cause, "Bind the outer loops to blocks.")
+        if count := self.count(loop, outer):
+            return count.before + value - loop.first
         return outer * loop.var.extent + value - loop.first
+
+    def count(self, loop: Serial, outer: Index) -> TurnCount | None:
+        """For a loop with bulk loads that is entered again, and not always for as many turns."""
+        if outer.hi and not loop.is_static and any(map(tile.is_bulk_load, tile.steps((loop,)))):
+            return self.counts.setdefault(loop, TurnCount.of(loop))
+        return None
+
+    def counted(self, loop: Serial, outer: Index, block: Block) -> Block:
+        count = self.count(loop, outer)
+        return count.around(block) if count and block else block
+
+    def with_counts(self, block: Block) -> Block:
+        """A role's whole program, after the counts that it keeps."""
+        stored = {x.buffer for x in thread.statements(block) if isinstance(x, Store)}
+        return (
+            *(x for count in self.counts.values() if count.total in stored for x in count.start()),
+            *block,
+        )
 
     def by_one_thread(self, block: Block) -> Block:
         return guarded(expr.equal(self.kernel.thread, 0), block, block[0].origin) if block else ()

@@ -14,6 +14,7 @@ from nautilus.ir.index import Index, Var, flatten, index, unflatten
 from nautilus.ir.layout import CHUNK_BYTES, Layout, ThreadVar
 from nautilus.lower.thread.memory import Buffers
 from nautilus.lower.vectors import is_contiguous
+from nautilus.target.matrix_units import in_square
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,9 @@ class Squares:
 def find_squares(layout: Layout, shared: Load, thread: ThreadVar, memory: Buffers) -> Squares | None:
     size = dtypes.size_of(shared.dtype)
     loops = [loop for loop in layout.loops if loop.extent > 1]
-    if size not in (2, 4) or not loops or layout.thread_vars != [thread] or thread.extent % 32:
+    if size > 4 or not loops or layout.thread_vars != [thread] or thread.extent % 32:
         return None
-    pair = loops.pop() if size == 2 else Var("element", 1)
+    pair = loops.pop() if size < 4 else Var("element", 1)
     digits: list[Var] = []
     while loops and len(digits) < 2 and loops[-1].extent % 2 == 0:
         whole = loops.pop()
@@ -47,7 +48,7 @@ def find_squares(layout: Layout, shared: Load, thread: ThreadVar, memory: Buffer
 
     warp, lane = Var("warp", thread.extent // 32), Var("lane", 32)
     places = {axis: at.substitute({thread: warp * 32 + lane}) for axis, at in layout.places.items()}
-    down, across = lane // 4, lane % 4 * pair.extent + pair
+    down, across = in_square(lane, pair)
     row_axis, column_axis = (
         next((axis for axis, at in places.items() if (at - part).vars.isdisjoint((lane, pair))), None)
         for part in (down, across)
@@ -65,7 +66,7 @@ def find_squares(layout: Layout, shared: Load, thread: ThreadVar, memory: Buffer
         if is_contiguous(found.indices[0], run):
             inner = (*digits, pair)
             layout = Layout(
-                layout.places, (*loops, *inner), frozenset((*loops, *inner)), pair if size == 2 else None
+                layout.places, (*loops, *inner), frozenset((*loops, *inner)), pair if size < 4 else None
             )
             row = Load(found.source, (found.indices[0] - index(run),))
             return Squares(layout, tuple(loops), inner, row, 2 ** len(digits), rows is column_axis)

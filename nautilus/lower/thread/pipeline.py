@@ -10,22 +10,22 @@
 A plain copy is fetched by cp.async and needs no finishing. Any other, such as a transposing one, or any copy
 on a GPU without cp.async, is started into registers and finished from there. Bulk copies need no barrier,
 since they have signals of their own (see `rings`); with a producer warp they are not fetched here at all.
-Tensor cores are kept busy across the loop's back edge: wgmma by `_work` below, and mma by `staggering`.
+Tensor cores are kept busy across the loop's back edge: wgmma by `overlap`, and mma by `staggering`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.ir import expr, tile
 from nautilus.ir.expr import TRUE
 from nautilus.ir.index import Index, Var, index
-from nautilus.ir.instructions import WgmmaWait
 from nautilus.ir.node import Expr
-from nautilus.ir.thread import Barrier, Block, Buffer, Comment, Commit, Declare, Wait
-from nautilus.ir.tile import Allocate, Multiply, Pipeline, Tile
+from nautilus.ir.thread import Barrier, Block, Comment, Commit, Declare, Wait
+from nautilus.ir.tile import Pipeline, Tile
 from nautilus.lower.thread.emitter import Emitter
+from nautilus.lower.thread.overlap import is_product
+from nautilus.lower.thread.overlapped_loop import OverlappedLoop
 from nautilus.lower.thread.staggering import ProductSteps
 from nautilus.lower.thread.statements import emit, emit_asynchronous, guarded, unrolled
 
@@ -78,47 +78,13 @@ def emit_pipeline(emitter: Emitter, pipeline: Pipeline, outer: Index) -> Block:
 
 
 def _work(emitter: Emitter, pipeline: Pipeline, outer: Index) -> tuple[Block, Block, Block]:
-    """Registers that outlive an iteration, an iteration's work, and what is left to do after the last.
-
-    Work that begins and ends with a wgmma, perhaps the same, keeps the tensor cores busy between turns:
-    the last is left running until the next iteration has issued its first, and its stage is freed only then.
-    Where the work is nothing but products, all of them are left running.
-    """
-    use, rings, body = emitter.uses(pipeline, outer), emitter.rings[pipeline], pipeline.body
-    opening = next(number for number, step in enumerate(body) if not isinstance(step, Allocate)) + 1
-    first, last, origin = body[opening - 1], body[-1], pipeline.origin
-    if not (isinstance(first, Multiply) and isinstance(last, Multiply)):
-        return (), emitter.body(body, use, rings), ()
+    """Registers that outlive an iteration, an iteration's work, and what is left to do after the last."""
+    body = pipeline.body
     waits_inside = any(step in emitter.barriers or tile.is_bulk_load(step) for step in tile.steps(body))
-    may_be_skipped = outer.hi and not pipeline.is_static
-    share_a_sum = first is not last and first.target.source is last.target.source
-    if waits_inside or pipeline.copies_by_threads or may_be_skipped or share_a_sum:
-        return (), emitter.body(body, use, rings), ()
-
-    def release(readers: Sequence[Multiply], count: Index) -> Block:
-        return tuple(x for ring in rings if ring.last_reader in readers for x in ring.release(count))
-
-    def lent(*products: Multiply) -> tuple[Buffer, ...]:
-        held = (x for step in products for x in (step.target, step.a) if not tile.is_shared(x))
-        return tuple(emitter.memory.buffers[x.source] for x in held)
-
-    products = [step for step in body if isinstance(step, Multiply)]
-    running = products if len(products) == len(body) else [last]
-    emitter.left_running |= {first, *running}
-    # An operand in registers is in use for as long as its product runs.
-    lasting = tuple(step for step in body if isinstance(step, Allocate) and step.tile is last.a.source)
-    held = emitter.body(lasting, use)
-    work = emitter.body(tuple(step for step in body[:opening] if step not in lasting), use, rings)
-    if first in running:
-        work += (WgmmaWait(1, (), origin=origin),)
-    else:
-        work += (WgmmaWait(0, lent(first, last), origin=origin), *release([first], use))
-    work += guarded(
-        expr.less(pipeline.first, pipeline.turn), release(running, use + pipeline.stages - 1), origin
-    )
-    work += emitter.body(tuple(step for step in body[opening:] if step not in lasting), use, rings)
-    reused = release(running, emitter.uses(pipeline, outer, pipeline.last_turn - 1)) if outer.hi else ()
-    return held, work, (WgmmaWait(0, lent(*running), origin=origin), *reused)
+    if waits_inside or not any(map(is_product, body)):
+        return (), emitter.body(body, emitter.uses(pipeline, outer), emitter.rings[pipeline]), ()
+    loop = OverlappedLoop(emitter, pipeline, outer)
+    return loop.before(), loop.iteration(), loop.after()
 
 
 def _select(emitter: Emitter, pipeline: Pipeline, iteration: Index) -> None:

@@ -10,12 +10,13 @@ so a proxy fence comes first unless wgmma is the only reader.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nautilus.ir import tile
 from nautilus.ir.expr import Load
-from nautilus.ir.index import Index, IndexLike, Var, index
+from nautilus.ir.index import Computed, Index, IndexLike, Var, index
 from nautilus.ir.instructions import (
     MbarrierArrive,
     MbarrierExpect,
@@ -24,8 +25,10 @@ from nautilus.ir.instructions import (
     ProxyFence,
     TmaLoad,
 )
-from nautilus.ir.thread import Block, Buffer, Comment
-from nautilus.ir.tile import Assign, Body, Step
+from nautilus.ir.origin import Origin
+from nautilus.ir.ragged import extreme
+from nautilus.ir.thread import Block, Buffer, Comment, Declare, Let, Store
+from nautilus.ir.tile import Assign, Body, Pipeline, Serial, Step
 from nautilus.lower.thread.memory import Buffers
 from nautilus.lower.thread.statements import unrolled
 from nautilus.lower.thread.tma import Boxes
@@ -37,8 +40,7 @@ class Ring:
 
     copies: tuple[Assign, ...]
     boxes: tuple[Boxes, ...]
-    first_reader: Step
-    last_reader: Step
+    readers: tuple[Step, ...]
     read_by_threads: bool
     full: Buffer
     empty: Buffer | None  # if any stage is used twice
@@ -95,6 +97,59 @@ class Ring:
         return Load(signals, (use % self.stages,))
 
 
+@dataclass(frozen=True)
+class TurnCount:
+    """The turns that a loop has taken in its earlier runs, as far as they decide slots and phases."""
+
+    loop: Serial
+    total: Buffer
+    before: Var
+
+    @staticmethod
+    def of(loop: Serial) -> TurnCount:
+        period = 2 * math.lcm(*(x.stages for x in tile.steps((loop,)) if isinstance(x, Pipeline)))
+        name = loop.var.name
+        return TurnCount(loop, Buffer(f"{name}_count", "int32", (1,), "local"), Var(f"{name}_before", period))
+
+    def start(self) -> Block:
+        origin = self.loop.origin
+        return Declare(self.total, origin=origin), Store(self.total, index(0), index(0), origin=origin)
+
+    def around(self, block: Block) -> Block:
+        loop, origin = self.loop, self.loop.origin
+        so_far = Computed(Load(self.total, (index(0),)), 0, self.before.hi)
+        turns = extreme("max", [index(0), loop.last_turn - loop.first])
+        return (
+            Let(self.before, index(so_far), origin=origin),
+            *block,
+            Store(self.total, index(0), (self.before + turns) % self.before.extent, origin=origin),
+        )
+
+
+@dataclass(frozen=True)
+class Baton:
+    """Two warpgroups do their other work in turn, so that the products of one run meanwhile.
+
+    Left alone, two that start in step stay so, and leave the tensor cores idle together.
+    """
+
+    signals: Buffer  # one for each warpgroup, on which the other arrives
+    team: Index
+    origin: Origin
+
+    def initialise(self, warps: int) -> Block:
+        team = Var("team", 2)
+        init = MbarrierInit(Load(self.signals, (index(team),)), warps // 2, origin=self.origin)
+        return unrolled((team,), (init,), self.origin)
+
+    def take(self, use: Index) -> Block:
+        wait = MbarrierWait(Load(self.signals, (self.team,)), (use + self.team + 1) % 2, origin=self.origin)
+        return Comment("Take turns with the other warpgroup", origin=self.origin), wait
+
+    def hand_on(self) -> Block:
+        return (MbarrierArrive(Load(self.signals, ((self.team + 1) % 2,)), origin=self.origin),)
+
+
 def make_rings(copies: Sequence[Assign], body: Body, memory: Buffers, use: Index) -> list[Ring]:
     """Groups the TMA loads among `copies` into rings, in the order in which `body` first reads them."""
     groups: dict[tuple[int, int], list[Assign]] = {}
@@ -105,12 +160,13 @@ def make_rings(copies: Sequence[Assign], body: Body, memory: Buffers, use: Index
     ordinary = (x for x in tile.steps(body) if isinstance(x, Assign) and not x.in_background)
     ordinarily_read = tile.sources(tuple(ordinary))
     rings = []
-    for (first, last), own in sorted(groups.items()):
+    for _, own in sorted(groups.items()):
         boxes = tuple(Boxes.of(copy, memory) for copy in own)
         stem = "_".join(each.tile.name.removesuffix("_shared") for each in boxes)
         stages = boxes[0].tile.stages
         full = memory.allocate_shared(f"{stem}_full", "int64", (stages,))
         empty = memory.allocate_shared(f"{stem}_empty", "int64", (stages,)) if use.hi >= stages else None
         by_threads = any(each.tile in ordinarily_read for each in boxes)
-        rings.append(Ring(tuple(own), boxes, body[first], body[last], by_threads, full, empty))
+        reading = tuple(x for x in body if any(each.tile in tile.sources((x,)) for each in boxes))
+        rings.append(Ring(tuple(own), boxes, reading, by_threads, full, empty))
     return rings

@@ -6,7 +6,7 @@ from nautilus.ir.thread import Block, Declare, Role, Roles
 from nautilus.target import Target
 from nautilus.target.model import REGISTER_BYTES, REGISTER_GRANULE
 
-_PRODUCER_REGISTERS, _MOST_TRADED = 40, 240
+_PRODUCER_REGISTERS, _FEWEST_REGISTERS, _MOST_TRADED = 40, 24, 240
 _REGISTERS_BESIDE_TILES = 48
 _REGISTERS_BESIDE_WGMMA = 26
 
@@ -23,10 +23,17 @@ def split_roles(consumer: Block, producer: Block, threads: int, min_blocks: int,
         x.buffer.nbytes // REGISTER_BYTES for x in thread.statements(consumer) if isinstance(x, Declare)
     ]
     share = target.register_budget(threads + WARPGROUP, min_blocks)
-    is_enough = share > _MOST_TRADED or sum(arrays) + _REGISTERS_BESIDE_TILES <= share
+    wanted = sum(arrays) + _REGISTERS_BESIDE_TILES
+    is_enough = share > _MOST_TRADED or wanted <= share
     if threads % WARPGROUP or is_enough or share < registers_to_assemble(consumer):
         computing = Role("consumer", threads, None, consumer)
         return Roles((computing, Role("producer", target.warp_size, None, producer)))
-    gained = (share - _PRODUCER_REGISTERS) * WARPGROUP // threads // REGISTER_GRANULE * REGISTER_GRANULE
-    computing = Role("consumer", threads, min(share + gained, _MOST_TRADED), consumer)
-    return Roles((computing, Role("producer", WARPGROUP, _PRODUCER_REGISTERS, producer)))
+
+    def traded(kept: int) -> int:
+        gained = (share - kept) * WARPGROUP // threads // REGISTER_GRANULE * REGISTER_GRANULE
+        return min(share + gained, _MOST_TRADED)
+
+    offers = range(_PRODUCER_REGISTERS, _FEWEST_REGISTERS - 1, -REGISTER_GRANULE)
+    kept = max(offers, key=lambda kept: min(traded(kept), wanted))
+    computing = Role("consumer", threads, traded(kept), consumer)
+    return Roles((computing, Role("producer", WARPGROUP, kept, producer)))

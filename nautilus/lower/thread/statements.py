@@ -7,10 +7,11 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from nautilus.ir import dtypes, expr, thread
 from nautilus.ir.expr import FALSE, TRUE, Load, Op, all_of
-from nautilus.ir.index import Var, flatten, index, least
+from nautilus.ir.index import Index, Quotient, Var, flatten, index, least
 from nautilus.ir.layout import CHUNK_BYTES, Layout
 from nautilus.ir.node import Expr
 from nautilus.ir.origin import Origin
@@ -19,6 +20,8 @@ from nautilus.lower.vectors import is_contiguous, is_uniform, ragged_edges
 from nautilus.lower.visibility import range_from_data
 
 _LEAST_ASYNC_BYTES = 4
+_LEAST_BRANCHED = 4  # elements, whose tests cost more than one branch around them
+_MOST_AHEAD = 64  # elements that a thread reads before it works on the first
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,62 @@ def emit(work: Work) -> Block:
     if work.is_atomic:
         add = AtomicAdd(_buffer(work.target), work.target.indices[0], work.value, origin=work.origin)
         return loops_around(work, (add,), None)
-    return _by_whole_vectors(work) or _plainly(work)
+    return _reading_first(work) or _by_whole_vectors(work) or _plainly(work)
+
+
+def _reading_first(work: Work) -> Block:
+    """The CUDA compiler moves no read across a branch, so unrolled turns would each wait for their own."""
+    layout, vector = work.layout, work.layout.vector
+    unrolled = itertools.takewhile(lambda x: x in layout.unrolled or x is vector, reversed(layout.loops))
+    inner = [loop for loop in unrolled if loop.extent > 1][::-1]
+    if not (expr.may_branch(work.value, inner) or _edges(work)) or expr.loads(*work.conditions):
+        return ()
+    if isinstance(zero_filled(work.value)[0], Load) and _buffer(work.target).scope == "local":
+        return ()  # it does nothing but read
+    reads = [pair for pair in expr.guarded_loads(work.value) if _is_streamed(pair[0], work)]
+    if any(_buffer(x).scope == "local" and _buffer(x).size > _MOST_AHEAD for x in expr.loads(work.value)):
+        return ()  # there are no registers to spare
+    streams = list(dict.fromkeys(load for load, _ in reads))
+    while (
+        inner
+        and math.prod(x.extent for x in inner) * sum(x.vars >= set(inner) for x in streams) > _MOST_AHEAD
+    ):
+        inner.pop(0)
+    if set(inner) <= {vector} or not (streams := [load for load in streams if load.vars >= set(inner)]):
+        return ()
+    outside = tuple(x for x in work.conditions if x.vars.isdisjoint(inner))
+    inside = tuple(x for x in work.conditions if x not in outside)
+    stretch = replace(work, conditions=inside, layout=replace(layout, loops=tuple(inner)))
+    body, slots = list[Statement](), dict[Expr, Expr]()
+    for load in streams:
+        guards = (expr.implied(guard, lambda x: not expr.loads(x)) for own, guard in reads if own is load)
+        when = all_of([*inside, reduce(partial(expr.op, "or"), dict.fromkeys(guards))])
+        value = expr.op("where", when, load, expr.const(0, load.dtype))
+        held, fill, _ = replace(stretch, target=load, value=value, conditions=()).through(
+            f"{load.source.name}_read"
+        )
+        body += [Declare(held, origin=work.origin), *(_by_whole_vectors(fill) or _plainly(fill))]
+        slots[load] = fill.target
+    rest = replace(stretch, value=expr.replace_nodes(work.value, slots))
+    body += _by_whole_vectors(rest) or _plainly(rest)
+    around = replace(layout, loops=tuple(loop for loop in layout.loops if loop not in inner))
+    return loops_around(replace(work, conditions=outside, layout=around), tuple(body), None)
+
+
+def _is_streamed(load: Load, work: Work) -> bool:
+    is_own = load.source is work.target.source
+    return _buffer(load).scope == "global" and not is_own and not load.indices[0].children
+
+
+def _edges(work: Work) -> dict[Expr, Expr]:
+    vector = work.layout.vector
+    return ragged_edges(vector, work.value, *work.conditions, static=True) if vector else {}
 
 
 def _by_whole_vectors(work: Work) -> Block:
-    """Where a dynamic size may end inside a vector, only that last vector goes element by element."""
+    """Where a tensor may end inside a vector, only that last vector goes element by element."""
     vector = work.layout.vector
-    if not vector or not (edges := ragged_edges(vector, work.value, *work.conditions)):
+    if not vector or not (edges := _edges(work)):
         return ()
     outer = tuple(itertools.takewhile(lambda x: vector not in x.vars, work.conditions))
     slow = replace(
@@ -70,7 +122,8 @@ def _by_whole_vectors(work: Work) -> Block:
         expr.replace_nodes(x, dict.fromkeys(edges, TRUE)) for x in (work.value, all_of(slow.conditions))
     )
     fast = _plainly(replace(slow, value=value, conditions=expr.conjuncts(inside)))
-    if not any(isinstance(statement, Copy) for statement in thread.statements(fast)):
+    is_wide = any(isinstance(statement, Copy) for statement in thread.statements(fast))
+    if not is_wide and (vector.extent < _LEAST_BRANCHED or edges.keys().isdisjoint(slow.conditions)):
         return ()
     branch = If(all_of(edges.values()), fast, _plainly(slow), origin=work.origin)
     return loops_around(replace(work, conditions=outer), (branch,), vector)
@@ -172,10 +225,10 @@ def _by_element(work: Work, element: Var) -> Block:
     after: Block = ()
     held: dict[Expr, Expr] = {}
 
-    def registers_for(access: Load) -> Load:
-        buffer = Buffer(f"{access.source.name}_vector", access.dtype, (element.extent,), "local")
+    def registers_for(access: Load, run: Var = element) -> Load:
+        buffer = Buffer(f"{access.source.name}_vector", access.dtype, (run.extent,), "local")
         before.append(Declare(buffer, origin=work.origin))
-        return Load(buffer, (index(element),))
+        return Load(buffer, (index(run),))
 
     reads = expr.guarded_loads(work.value)
     places = Counter(load for load, _ in reads)
@@ -183,15 +236,42 @@ def _by_element(work: Work, element: Var) -> Block:
         if (load, TRUE) in reads:
             guard, places[load] = TRUE, 1
         usable = load not in held and places[load] == 1 and not expr.loads(guard)
-        if usable and _buffer(load).scope != "local" and _is_run(load, guard, element):
-            held[load] = vector = registers_for(load)
-            before += _copies(vector, load, guard, element, work.origin)
-    target = work.target
-    if _buffer(target).scope != "local" and _is_run(target, TRUE, element):
-        target = registers_for(work.target)
-        after = _copies(work.target, target, TRUE, element, work.origin)
+        stored, run = _unpacked(load, element)
+        stored, place = _rising(stored, run, element // (element.extent // run.extent))
+        if (
+            usable
+            and _buffer(load).scope != "local"
+            and _is_run(stored, TRUE, run)
+            and is_uniform(guard, element)
+        ):
+            vector = registers_for(load, run)
+            held[load] = Load(vector.source, (place,))
+            before += _copies(vector, stored, _first(guard, element), run, work.origin)
+    target, (stored, place) = work.target, _rising(work.target, element, index(element))
+    if _buffer(target).scope != "local" and _is_run(stored, TRUE, element):
+        after = _copies(stored, vector := registers_for(target), TRUE, element, work.origin)
+        target = Load(vector.source, (place,))
     store = _store(target, expr.replace_nodes(work.value, held), work.origin)
     return (*before, For(element, (store,), unroll=True, origin=work.origin), *after)
+
+
+def _rising(access: Load, run: Var, place: Index) -> tuple[Load, Index]:
+    """An access that walks backwards is made forwards, and `place` counted from the end of its run."""
+    (offset,) = access.indices
+    if dict(offset.terms).get(run) != -1 or run in (offset + run).vars:
+        return access, place
+    return Load(access.source, (offset + run * 2 - run.hi,)), run.hi - place
+
+
+def _unpacked(access: Load, element: Var) -> tuple[Load, Var]:
+    """Where several elements read one stored value, as in `W[k // 2]`: the same reads by a shorter loop."""
+    (offset,) = access.indices
+    for atom, _ in offset.terms:
+        if isinstance(atom, Quotient) and atom.operand.atom is element and element.extent % atom.divisor == 0:
+            run = Var(element.name, element.extent // atom.divisor)
+            if element not in (shorter := offset - atom + run).vars:
+                return Load(access.source, (shorter,)), run
+    return access, element
 
 
 def _copies(

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from nautilus.errors import ScheduleError
 from nautilus.ir import dtypes, expr
-from nautilus.ir.access import MAX_BOX_RANK
+from nautilus.ir.access import MAX_BOX_EXTENT, MAX_BOX_RANK, Access
 from nautilus.ir.expr import Load
-from nautilus.ir.index import INT32_MAX, Index, IndexLike, Var, greatest, index
+from nautilus.ir.index import INT32_MAX, Index, IndexLike, Var, greatest, index, unfuse
 from nautilus.ir.layout import BANK_ROW_BYTES, CHUNK_BYTES, Storage
+from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.ir.thread import TensorMap
 from nautilus.ir.tile import Assign, Tile, is_shared
 from nautilus.lower.thread.memory import Buffers
 from nautilus.lower.thread.statements import unrounded, zero_filled
 from nautilus.schedule.loops import below
-
-MAX_BOX_EXTENT = 256
 
 
 @dataclass(frozen=True)
@@ -45,17 +44,15 @@ class Boxes:
             raise unmet("it must do nothing but copy between global and shared memory")
         tile, size = near.source, dtypes.size_of(far.dtype)
         assert isinstance(tile, Tile) and isinstance(tile.arrangement, Storage)
-        storage, view = tile.arrangement, copy.far
+        storage, mask = tile.arrangement, expr.all_of([when, copy.mask])
+        view = _within_rank(copy.far, {axis for at in near.indices for axis in at.vars}, mask)
         axes = [near.indices[position].atom for position in storage.order]
         corner = tuple(at.part(lambda atom: atom not in axes) + at.offset for at in view.subscripts)
         along = [(at - start).atom for at, start in zip(view.subscripts, corner, strict=True)]
         is_box = all(isinstance(axis, Var) and not any(axis in at.vars for at in corner) for axis in axes)
         if not (axes and is_box and [axis for axis in along if axis] == axes and along[-1]):
             raise unmet(f"{tile.name} must be a box of {tensor.name}, with its axes in the same order")
-        pairs = zip(view.subscripts, view.shape, strict=True)
-        edges = {bound for at, extent in pairs for bound in (expr.at_most(0, at), below(at, extent))}
-        conditions = expr.conjuncts(expr.all_of([when, copy.mask]))
-        if not edges.issuperset(conditions) or any(at.children for at in corner):
+        if not _holds_inside(mask, view) or any(at.children for at in corner):
             raise unmet(f"it is masked by more than the edges of {tensor.name}")
         if view.shape[-1] * size % CHUNK_BYTES or corner[-1].alignment * size % CHUNK_BYTES:
             cause = f"the rows of {tensor.name} do not start on 16-byte boundaries"
@@ -90,3 +87,21 @@ class Boxes:
         for panel in range(math.prod(self.tile.shape) // math.prod(box)):
             place = Load(start.source, (start.indices[0] + panel * math.prod(box),))
             yield place, (*outer, column + panel * box[-1])
+
+
+def _within_rank(view: Access, moving: Collection[Var], mask: Expr) -> Access:
+    """With too many dimensions, neighbours that the box does not move along become one."""
+    for inner in reversed(range(1, len(view.shape))):
+        pair = view.subscripts[inner - 1 : inner + 1]
+        if len(view.shape) > MAX_BOX_RANK and all(at.vars.isdisjoint(moving) for at in pair):
+            joined = view.joined(inner)
+            view = joined if _holds_inside(mask, joined) else view
+    return view
+
+
+def _holds_inside(mask: Expr, view: Access) -> bool:
+    """Whether it leaves out nothing but what lies past the tensor's edges, which TMA clips by itself."""
+    pairs = zip(view.subscripts, view.shape, strict=True)
+    edges = {bound for at, extent in pairs for bound in (expr.at_most(0, at), below(at, extent))}
+    slacks = [unfuse(gap) for edge in edges if (gap := expr.slack(edge)) is not None]
+    return all(x in edges or any(expr.holds_within(x, gap) for gap in slacks) for x in expr.conjuncts(mask))

@@ -9,7 +9,7 @@ from nautilus.ir import expr
 from nautilus.ir.access import Access
 from nautilus.ir.expr import Load
 from nautilus.ir.index import Var, greatest, index, unfuse
-from nautilus.ir.layout import Layout
+from nautilus.ir.layout import Layout, is_thread_part
 from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
 from nautilus.ir.tile import (
@@ -22,21 +22,27 @@ from nautilus.ir.tile import (
     Serial,
     Tile,
     TileKernel,
+    steps,
 )
 from nautilus.lower.tile import layouts, masks, order
 from nautilus.lower.tile.block import ThreadBlock
+from nautilus.lower.tile.cutting import piece_by_piece
 from nautilus.lower.tile.layouts import LeadingAccess
 from nautilus.lower.tile.nesting import Nesting, for_each_element
+from nautilus.lower.tile.promotion import Promotion, read_ahead, scaled
 from nautilus.lower.tile.recurrence import recurrence
+from nautilus.lower.tile.register_operands import tensorized_reader
 from nautilus.lower.tile.retry import sum_as_written
 from nautilus.lower.tile.running import Running, fill
-from nautilus.lower.tile.tensorize import Tensorized, rounds_as_it_fills
+from nautilus.lower.tile.tensorize import Tensorized
+from nautilus.lower.tile.tf32 import rounds_as_it_fills
 from nautilus.lower.tile.tiles import Tiles
 from nautilus.lower.weights import Slope
 from nautilus.schedule.loops import BLOCK_UNITS, Loop
+from nautilus.schedule.operands import in_bounds_everywhere
 from nautilus.schedule.placed import Placed, Placement, refusal
 from nautilus.target import Target
-from nautilus.target.matrix_units import has_tma
+from nautilus.target.matrix_units import WGMMA, has_tma
 
 _MOST_IDLE_BLOCKS = 2**16  # a grid that is given at run time may be far shorter than its limit
 _VERBS = {"add": "Sum", "mul": "Multiply", "max": "Take the maximum of", "min": "Take the minimum of"}
@@ -81,7 +87,8 @@ class _Builder:
                 count = min(count, _MOST_IDLE_BLOCKS) if var.is_dynamic else count
                 first = Var(f"first_{var.name}", count)
                 blocks[first] = blocks.pop(var)
-                body = (Serial(var, body, root.stage.origin(), start=index(first), step=count),)
+                turns = Serial(var, body, root.stage.origin(), start=index(first), step=count)
+                body = (replace(turns, from_both_ends=_is_uneven(turns)),)
         stages = (placed.stage for placed in self.launch.stages)
         in_place = frozenset(self.stored[x.tensor] for x in stages if x.tensor.old or x.formula.put)
         origin = root.stage.origin()
@@ -108,8 +115,11 @@ class _Builder:
         stage = placed.stage
         value, mask = self.tiles.reading(masks.stored_value(self.launch, placed)), masks.store_mask(placed)
         value = expr.op("round_tf32", value) if rounds_as_it_fills(placed) else value
-        layout = self.tiles.layout(placed, value, self.tiles.reading(mask))
-        target = self.tiles.target(placed, layout)
+        if reader := tensorized_reader(self.launch, placed):
+            held, layout = self.tensorized(reader).operand_layouts(placed)
+        else:
+            held = layout = self.tiles.layout(placed, value, self.tiles.reading(mask))
+        target = self.tiles.target(placed, held)
         purpose = f"Compute {stage.name}"
         if stage.formula.copied and (reads := expr.loads(value)):
             place = {"shared": "shared memory", "local": "registers", "global": stage.name}[stage.scope]
@@ -128,20 +138,21 @@ class _Builder:
                 )
             statement = replace(statement, layout=layouts.undivided(placed.axes), instruction=instruction)
             statement = replace(statement, far=_far_side(placed))
+        if stage.cut and stage.scope == "local":
+            return self.nesting.nest(placed, stage.tree.leaves, piece_by_piece(statement, stage.cut))
         return self.nesting.nest(placed, stage.tree.leaves, (statement,))
 
     def reduction(self, placed: Placed) -> Body:
         stage, formula, leaves = placed.stage, placed.formula, placed.stage.tree.leaves
         assert formula.combiner
-        term, mask = (
-            self.tiles.reading(formula.term),
-            self.tiles.reading(masks.term_mask(self.launch, placed)),
-        )
+        promotion = Promotion.of(placed)
+        summed = promotion.term if promotion else formula.term
         instruction = stage.cooperation and stage.cooperation.instruction
+        term, mask = map(self.tiles.reading, (summed, masks.term_mask(self.launch, placed, summed)))
         if instruction == "tma":
             raise refusal(stage, f"{stage.name} cannot be a bulk copy: it is a reduction.")
-        cores = Tensorized.match(placed, term, self.thread, self.gpu) if instruction else None
-        layout = cores.layout() if cores else self.tiles.layout(placed, term, mask)
+        cores = self.tensorized(placed) if instruction else None
+        layout = cores.fragments.sums() if cores else self.tiles.layout(placed, term, mask)
         spatial = layout.only(set(placed.axes) - placed.reduced)
         target = self.tiles.target(placed, spatial)
         start = 0
@@ -158,16 +169,22 @@ class _Builder:
             replace(update, is_fma=placed.is_fma and not cores, usual_share=stage.written_out.usual_share),
             placed,
         )
-        before: Body = (fill(tile, expr.identity(formula.combiner, term.dtype), f"Start {tile.name}"),)
+        before: Body = (fill(tile, expr.identity(formula.combiner, tile.dtype), f"Start {tile.name}"),)
         repeats = stage.rolls or any(loop.reduces and placed.vars[loop].hi for loop in placed.serial)
-        if instruction == "wgmma" and not (repeats or placed.repair):
+        if instruction == "wgmma" and not (repeats or placed.repair or promotion):
             before, update = (), replace(update, combiner=None)  # its first instruction can start the sum
-        step = cores.steps(update) if cores else (update,)
+        if cores and promotion:
+            before = () if promotion.is_single else before
+            step = self.promoted(promotion, cores, update, spatial)
+        else:
+            step = cores.steps(update, self.tiles.reading) if cores else (update,)
         after: Body = ()
         if across := self.block.sharing(placed, layout, spatial):
             bound = (loop for loop in leaves if loop.reduces and loop.unit)
             after = (AllReduce(tile, formula.combiner, across, stage.origin(*bound)),)
-        after += cores.rescaling(accumulator, spatial) if cores else ()
+        scaling = self.last_scales(promotion, accumulator, spatial) if promotion else ()
+        scaling += cores.rescaling(accumulator, spatial) if cores else ()
+        after += for_each_element(placed, leaves[start:], scaling) if scaling else ()
         repair, ending = self.repairs(placed, accumulator, spatial)
         ending += self.retry(placed, accumulator, spatial, leaves[start:]) if stage.formula.as_written else ()
         if stage.rolls:
@@ -178,8 +195,13 @@ class _Builder:
         if len(set(hosting)) > 1:
             raise refusal(rolled[-1].stage, f"All that rolls in {stage.name} must do so at one loop.")
         inner = max(hosting, default=start)
+        end = len(leaves) - len(promotion.inside if promotion else ())
+        if end < inner:
+            raise refusal(
+                stage, f"{stage.name} must promote its sums at or inside the loop where others roll."
+            )
         loops = self.nesting.nest(
-            placed, leaves[start:inner], repair + self.nesting.nest(placed, leaves[inner:], step)
+            placed, leaves[start:inner], repair + self.nesting.nest(placed, leaves[inner:end], step)
         )
         for guest in reversed(rolled):
             before, after = self.nesting.rolled[guest][0] + before, self.nesting.rolled[guest][1] + after
@@ -190,6 +212,46 @@ class _Builder:
             return body
         finish = self.store_result(placed, target, accumulator, spatial, leaves[start:])
         return self.nesting.nest(placed, leaves[:start], (Allocate(tile), *body, *finish))
+
+    def tensorized(self, placed: Placed) -> Tensorized:
+        term = promotion.term if (promotion := Promotion.of(placed)) else placed.formula.term
+        return Tensorized.match(self.launch, placed, term, self.thread, self.gpu)
+
+    def promoted(self, promotion: Promotion, cores: Tensorized, update: Assign, layout: Layout) -> Body:
+        """One stretch of the terms, with the loops inside it."""
+        placed, total = promotion.placed, update.target
+        m, n = cores.fragments.m, cores.fragments.n
+        stretch = promotion.stretch(total, cores, update.layout.only((m, n)))
+        tile = stretch.source
+        assert isinstance(tile, Tile)
+        start: Body = (fill(tile, expr.const(0, tile.dtype), f"Start {tile.name}"),)
+        update = replace(update, target=stretch)
+        if cores.unit is WGMMA and not promotion.repeats:
+            start, update = (), replace(update, combiner=None)
+        verb, combiner = ("Move", None) if promotion.is_single else ("Add", "add")
+        purpose = f"{verb} {tile.name} to {total.source.name}"
+        own_column = (
+            {} if n in layout.places else {n: update.layout.places[n].part(is_thread_part)}
+        )  # of a vector
+        value = expr.cast(expr.substitute(stretch, own_column), total.dtype)
+        mask = expr.all_of([promotion.has_terms, promotion.where_scaled(promotion.scale)])
+        adding = self.assign(placed, total, value, layout, purpose, combiner, mask)
+        scale = promotion.scale and expr.substitute(self.tiles.reading(promotion.scale), promotion.first_term)
+        loading, adding = read_ahead(scaled(adding, scale))
+        return (
+            *loading,
+            Allocate(tile),
+            *start,
+            *self.nesting.nest(placed, promotion.inside, cores.steps(update, self.tiles.reading)),
+            adding,
+        )
+
+    def last_scales(self, promotion: Promotion, total: Load, layout: Layout) -> Body:
+        placed, purpose, body = promotion.placed, f"Scale {total.source.name}", list[Assign]()
+        for scale in promotion.last_scales:
+            value, mask = in_bounds_everywhere(self.tiles.reading(scale)), promotion.where_scaled(scale)
+            body.append(self.assign(placed, total, value, layout, purpose, "mul", mask))
+        return tuple(body)
 
     def store_result(
         self, placed: Placed, target: Load, accumulator: Load, layout: Layout, inside: Sequence[Loop]
@@ -262,6 +324,12 @@ class _Builder:
         return Assign(
             target, value, layout, placed.stage.origin(*loops), purpose, combiner, self.tiles.reading(mask)
         )
+
+
+def _is_uneven(tiles: Serial) -> bool:
+    """Whether indices make some tiles' loops longer than others', as a triangular mask does."""
+    loops = (step for step in steps(tiles.body) if isinstance(step, Serial))
+    return any(tiles.var in (loop.end - loop.first).vars for loop in loops)
 
 
 def _of_formula(statement: Assign, placed: Placed) -> Assign:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -46,12 +47,15 @@ class LeadingAccess:
         widest = min(most or CHUNK_BYTES, CHUNK_BYTES // dtypes.size_of(self.access.dtype))
         return [width for width in (16, 8, 4, 2) if width <= widest]
 
-    def suits(self, layout: Layout) -> bool:
+    def suits(self, layout: Layout, any_edge: bool) -> bool:
+        """Without `any_edge`, only a size that is given at run time may end inside a vector."""
         access, element = expr.substitute(self.access, layout.places), layout.vector
         assert isinstance(access, Load) and element
         offset = memory_offset(access)
         condition = expr.substitute(self.condition, layout.places)
-        whole = expr.replace_nodes(condition, dict.fromkeys(ragged_edges(element, condition), expr.TRUE))
+        whole = expr.replace_nodes(
+            condition, dict.fromkeys(ragged_edges(element, condition, static=any_edge), expr.TRUE)
+        )
         uniform = is_uniform(whole, element)
         return offset is not None and is_contiguous(offset, element) and uniform
 
@@ -68,7 +72,9 @@ def coalesced(
         axes.sort(key=traffic.stride, reverse=True)
         busy = math.prod(axis.extent for axis in axes) // thread.extent
         for count in traffic.widths(width or max(busy, 1)):
-            if axes[-1].extent % count == 0 and traffic.suits(layout := _deal(axes, thread, count, regular)):
+            if axes[-1].extent % count == 0 and traffic.suits(
+                layout := _deal(axes, thread, count, regular), regular
+            ):
                 return layout
     return _deal(axes, thread, 1, regular)
 
@@ -147,14 +153,18 @@ def _as_read(load: Load, axes: Sequence[Var]) -> Layout | None:
 
 
 def widened(layout: Layout, traffic: LeadingAccess | None) -> Layout:
-    """With a vector taken from whichever of the thread's loops walks through memory."""
+    """With a vector taken from whichever of the thread's loops walks through memory, or from two that do."""
     if traffic and not layout.vector:
         for width in traffic.widths(None):
             for loop in reversed(layout.loops):
                 if (
                     not loop.is_dynamic
                     and loop.extent % width == 0
-                    and traffic.suits(wide := layout.vectorized(loop, width))
+                    and traffic.suits(wide := layout.vectorized(loop, width), any_edge=True)
                 ):
+                    return wide
+            pairs = [loop for loop in layout.loops if loop.extent == 2 and width == 4]
+            for joined, loop in itertools.starmap(layout.joined, itertools.permutations(pairs, 2)):
+                if traffic.suits(wide := joined.vectorized(loop, width), any_edge=False):
                     return wide
     return layout

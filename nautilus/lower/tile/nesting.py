@@ -103,5 +103,5 @@ def for_each_element(placed: Placed, inside: Sequence[Loop], body: Body) -> Body
     """Runs `body` for each element of an accumulator: in the serial loops `inside` that do not reduce."""
     for loop in reversed(inside):
         if loop in placed.serial and not loop.reduces:
-            body = (Serial(placed.vars[loop], body, placed.stage.origin(loop)),)
+            body = (Serial(placed.vars[loop], body, placed.stage.origin(loop), unroll=loop.mode == "unroll"),)
     return body

@@ -1,8 +1,8 @@
 """The slow path of a sum whose operands were made for tensor cores.
 
-There a term that is left out is 0 times the other side, and a factor may have been regrouped or rounded past
-the largest float. Either can only turn a finite sum into an infinity or a NaN. So a thread that ends with one
-takes its sums again as the formula has them, term by term and from global memory:
+There a term that is left out is 0 times the other side, and a factor may have been regrouped, rounded or cut
+into pieces past the largest float. Either can only turn a finite sum into an infinity or a NaN. So a thread
+that ends with one takes its sums again as the formula has them, term by term and from global memory:
 
     if C_local is not finite:
         C_local[i, j] = 0
@@ -16,8 +16,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from nautilus.ir import expr, tile
-from nautilus.ir.expr import Load, all_of, at_most, less, op
+from nautilus.ir import dtypes, expr, tile
+from nautilus.ir.expr import Load, Op, all_of, at_most, less, op
 from nautilus.ir.index import Var, index, unfuse
 from nautilus.ir.layout import Layout
 from nautilus.ir.node import Expr
@@ -54,10 +54,12 @@ class _Writer:
         conditions = [*given, *expr.conjuncts(formula.where), *masks]
         before: list[tile.Step] = []
         inside: list[tile.Step] = []
+        twins = set(self.readable.values())
 
         @cache
         def expand(node: Expr) -> Expr | None:
-            if not (isinstance(node, Load) and isinstance(node.source, Tensor)):
+            # A twin comes round again when it is a subscript, in the formula of the stage that is read.
+            if not (isinstance(node, Load) and isinstance(node.source, Tensor)) or node.source in twins:
                 return None
             if node.source in self.readable:
                 return Load(self.readable[node.source], node.indices)
@@ -77,9 +79,12 @@ class _Writer:
             steps += Allocate(again), *self.reduction(held, own, part, [*known, *_in_range(node)])
             return expr.cast(held, node.dtype)
 
-        mask, value = (expr.rewrite(part, expand) for part in (all_of(conditions), term))
+        mask, value = (expr.rewrite(expr.map_indices(x, unfuse), expand) for x in (all_of(conditions), term))
         name, start = target.source.name, expr.identity(formula.combiner, term.dtype)
-        body: Body = (*inside, Assign(target, value, layout, self.origin, "", formula.combiner, mask))
+        is_fma = formula.combiner == "add" and isinstance(value, Op) and value.name == "mul"
+        is_fma &= value.dtype in dtypes.FLOATS
+        update = Assign(target, value, layout, self.origin, "", formula.combiner, mask, is_fma=is_fma)
+        body: Body = (*inside, update)
         for loop in reversed(loops.values()):
             body = (Serial(loop, body, self.origin),)
         return (*before, Assign(target, start, layout, self.origin, f"Take {name} term by term"), *body)

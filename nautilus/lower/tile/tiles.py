@@ -60,7 +60,9 @@ class Tiles:
         regular = bool(placed.formula.combiner or held) or stage.scope == "local"
         width = stage.cooperation.width if stage.cooperation else None
         own = layouts.coalesced(placed.axes, self.thread, traffic, width, regular)
-        return own if not held or layouts.finds_registers(own, value) else layouts.widened(held, traffic)
+        if held and not all(layouts.finds_registers(own, x) for x in (value, mask)):
+            return layouts.widened(held, traffic)
+        return own
 
     def global_target(self, placed: Placed) -> Load:
         if put := placed.formula.put:
@@ -91,14 +93,17 @@ class Tiles:
     def where_computed(self, placed: Placed, position: Mapping[Var, Index], layout: Layout) -> Layout:
         """The layout of a tile whose elements stay in the registers of the threads that compute them."""
         places = {axis: at.substitute(layout.places) for axis, at in position.items()}
-        if not set(thread_digits(layout.places.values())) <= set(thread_digits(places.values())):
+        digits = (thread_digits(own.values()) for own in (layout.places, places))
+        computing, holding = ({bit for digit in own for bit in digit.bits} for own in digits)
+        if not computing <= holding:
             name = placed.stage.name
             cause = f"{name} is in registers, but some of its threads compute none of the elements they read."
             raise refusal(placed.stage, cause, f'Use s["{name}"].set_scope("shared").')
         serial = (placed.vars[loop] for loop in placed.serial if not loop.reduces)
         inside = expr.substitute(self.reading(expr.all_of(placed.in_tile)), layout.places)
         loops, active = (*serial, *layout.loops), expr.all_of([layout.active, inside])
-        return replace(layout, places=places, loops=loops, active=active).only(places)
+        held = replace(layout, places=places, loops=loops, active=active).only(places)
+        return held.in_digits() if placed.stage.cooperation and placed.stage.cooperation.warps else held
 
     def accumulator(self, placed: Placed, outside: Sequence[Loop], layout: Layout) -> Load:
         """Registers for the elements whose reductions are under way at the same time."""

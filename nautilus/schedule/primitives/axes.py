@@ -8,9 +8,12 @@ from nautilus.errors import ScheduleError
 from nautilus.ir import expr, freedoms
 from nautilus.ir.expr import TRUE, Load, all_of, at_most, less, op
 from nautilus.ir.index import index
+from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Tensor
+from nautilus.schedule.arguments import whole_number, yes_or_no
 from nautilus.schedule.formula import Formula
-from nautilus.schedule.narrowing import progression
+from nautilus.schedule.narrowing import Progression, progression
+from nautilus.schedule.operands import Factors, has_computed_subscript, narrowed
 from nautilus.schedule.primitives.base import LoopRef, primitive
 from nautilus.schedule.primitives.checks import (
     reduction_of,
@@ -32,8 +35,8 @@ def reshape(schedule: AnySchedule, tensor: StageRef) -> Tensor:
     """
     stage = schedule[tensor]
     require_pure(stage, "reshaped")
-    require_unplaced(stage, "reshape")
     new = Reshape.of(stage.tree)
+    require_unplaced(stage, "reshape", in_any_scope=new.axes == stage.formula.axes)
     if stage.tree.leaves == stage.tree.roots:
         raise ScheduleError(f"The loops of {stage.name} are its axes.", "Split, fuse or reorder them first.")
     moves = new.axes != stage.formula.axes
@@ -58,26 +61,78 @@ def reshape(schedule: AnySchedule, tensor: StageRef) -> Tensor:
 
 
 @primitive
-def narrow(schedule: AnySchedule, tensor: StageRef, axis: LoopRef) -> Tensor:
+def narrow(schedule: AnySchedule, tensor: StageRef, axis: LoopRef, aligned: bool = False) -> Tensor:
     """Has a reduction's `axis` take only the values that the conditions on its terms leave.
 
     That is every n-th value under `(y - r) % n == 0`, one under an equation, and a window between two bounds
-    that move together. A condition under which a factor of a sum is 0 counts too.
+    that move together. A condition under which a factor of a sum is 0 counts too. With `aligned`, all phases
+    of y read one window, which may be longer.
+
+    For an axis that it keeps, a new stage takes the values that have any term, and is returned.
     """
     stage = schedule[tensor]
-    formula, narrowed = reduction_of(stage), stage.find(axis).axis
-    if narrowed is None or narrowed not in formula.reduce_axes:
-        raise ScheduleError(f"narrow takes an axis that {stage.name} reduces over.")
+    formula, shortened = reduction_of(stage), stage.find(axis).axis
+    if shortened is None:
+        raise ScheduleError(f"narrow takes an axis of {stage.name}.")
     if stage.rolls:
         raise ScheduleError(f"{stage.name} rolls in another stage's loop.", "Apply narrow first.")
     require_unscheduled_reduction(stage, "narrow")
-    if not (found := progression(formula, narrowed)):
+    found = progression(formula, shortened, yes_or_no(aligned, "aligned"))
+    if not found or (shortened in formula.axes and not found.is_fixed):
         raise ScheduleError(
             f"No condition of {stage.name} leaves {axis} a shorter run of evenly spaced values."
         )
+    if shortened in formula.axes:
+        return _only_at(stage, found)
     if formula.rounds_by_order and found.reorders(formula):
         schedule.freedoms[freedoms.REORDERED] = None
     stage.set_reduction(found.applied_to(formula))
+    return stage.tensor
+
+
+def _only_at(stage: StageRecord, run: Progression) -> Tensor:
+    """Elsewhere the reduction has no terms."""
+    formula, old, first = stage.written_out, run.axis, run.start.offset
+    new = derived_axis(old, old.name, -((first - old.extent) // run.step))
+    axes = tuple(new if each is old else each for each in formula.axes)
+    dense = stage.new_stage("dense", replace(formula.at({old: new * run.step + first}), axes=axes))
+    read = Load(dense, tuple(each // run.step if each is old else index(each) for each in formula.axes))
+    assert formula.combiner
+    inside = all_of([expr.equal(old % run.step, first), less(old // run.step, new.extent)])
+    stage.formula = Formula(
+        formula.axes, op("where", inside, read, expr.identity(formula.combiner, read.dtype))
+    )
+    stage.tree.drop_reduction()
+    return dense
+
+
+@primitive
+def pad_terms(schedule: AnySchedule, tensor: StageRef, axis: LoopRef, multiple: int) -> Tensor:
+    """Lengthens an axis of a sum of products to a `multiple`, with terms whose factors are all 0."""
+    stage, step = schedule[tensor], whole_number(multiple, "multiple", most=4096)
+    formula, old = reduction_of(stage), stage.find(axis).axis
+    if old is None or old not in formula.reduce_axes or old.is_dynamic:
+        raise ScheduleError(f"pad_terms takes an axis of a fixed length that {stage.name} reduces over.")
+    product = Factors.of(formula.term)
+    if formula.combiner != "add" or product.divisors or any(old not in x.vars for x in product.factors):
+        raise ScheduleError(f"{stage.name} must be a sum of products whose factors all use {axis}.")
+    if stage.rolls or has_computed_subscript(formula.term) or expr.loads(formula.where):
+        raise ScheduleError(f"{stage.name} must not roll, gather, or have a condition on data.")
+    require_unscheduled_reduction(stage, "pad_terms")
+    new = derived_axis(old, old.name, -(-old.extent // step) * step)
+    moved = formula.at({old: new})
+
+    def padded(value: Expr) -> Expr:
+        return op("where", less(new, old.extent), value, expr.const(0, value.dtype))
+
+    def by_factors(part: Expr) -> Expr:
+        if len(Factors.of(part).factors) > 1:
+            return part.map_children(by_factors)
+        return expr.cast(padded(narrowed(part)), part.dtype)
+
+    term, written = by_factors(moved.term), moved.as_written and padded(moved.as_written)
+    axes = tuple(new if each is old else each for each in formula.reduce_axes)
+    stage.set_reduction(replace(moved, term=term, reduce_axes=axes, as_written=written))
     return stage.tensor
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from nautilus.ir.names import Namer
 from nautilus.ir.node import Expr
 from nautilus.ir.ordering import after_their_needs
 from nautilus.ir.tensor import Tensor
-from nautilus.schedule import common_subexpressions, factors, operands
+from nautilus.schedule import common_subexpressions, factors, operands, pieces
 from nautilus.schedule.arguments import as_list, one_of, whole_number, yes_or_no
 from nautilus.schedule.formula import Formula
 from nautilus.schedule.inlining import with_inlined
@@ -27,6 +28,7 @@ from nautilus.schedule.primitives.checks import (
     require_unscheduled_reduction,
 )
 from nautilus.schedule.record import AnySchedule, StageRecord, StageRef
+from nautilus.schedule.regrouping import derived_axis
 from nautilus.schedule.uses import in_place_order
 
 
@@ -83,7 +85,63 @@ def cache_operands(
         cause = f"No part of the term of {stage.name} reads memory through just these axes."
         raise ScheduleError(cause, "Name a reduction axis and the other axes of one operand.")
     stage.formula = formula
-    return tuple(_cache_operand(schedule, stage, part, scope, dtype is not None) for part in found)
+    return tuple(cache_operand(schedule, stage, part, scope, dtype is not None) for part in found)
+
+
+@primitive
+def cache_pieces(schedule: AnySchedule, tensor: StageRef, scope: str, readers: Sequence[StageRef]) -> Tensor:
+    """A float32 tensor as three bfloat16 pieces, or a float16 one as two, along a new first axis.
+
+    Each of `readers` is a sum with the tensor as a factor, which tensor cores can then take at float32's
+    accuracy. Or it cuts the tensor's elements itself, and from now on copies their pieces instead.
+    """
+    source, scope = schedule.tensor(tensor), one_of(scope, SCOPES, "scope")
+    name = schedule.names[source]
+    if not (cut := pieces.CUTS.get(source.dtype)):
+        raise ScheduleError(
+            f"{name} is {source.dtype}. Only {' and '.join(pieces.CUTS)} are cut into pieces."
+        )
+    stages, reads = reads_of(schedule, source, readers)
+    for stage, formula in stages.items():
+        if not (_selected(stage, formula, source) or _sums_multiples(formula, source)):
+            raise ScheduleError(f"{stage.name} must be a float32 sum, with {name} as a factor of its term.")
+    producer = schedule.producer(source) if scope == "global" else None  # its names are the same at any size
+    subscripts = [index(axis) for axis in producer.formula.axes] if producer else reads[0].indices
+    axes, piece = _axes_like(subscripts, source.shape), Var("piece", cut.count)
+    own = Formula((piece, *axes), cut.piece(Load(source, tuple(map(index, axes))), piece))
+    stem = re.sub("(?<=.)(_padded|_operand|_global|_shared|_local)+$", "", name)
+    name, unpadded = f"{stem}_pieces{'_shared' * (scope == 'shared')}", (cut.count, *source.data_shape)
+    made = schedule.add_stage(name, own, next(iter(stages)), unpadded=unpadded)
+    made.declared_scope, made.cut = scope, cut
+    whole: dict[Expr, Expr] = {}
+    for read in reads:
+        whole[read] = whole[expr.cast(read, "float32")] = cut.joined(made.tensor, read.indices)
+    for stage, formula in stages.items():
+        if found := _selected(stage, formula, source):
+            copied = Load(made.tensor, (index(formula.axes[0]), *found[1].indices))
+            term = op("where", all_of(found[0]), copied, expr.const(0, copied.dtype))
+            stage.formula = replace(formula, term=term)
+        else:
+            term = expr.replace_nodes(formula.term, whole)
+            stage.formula = replace(formula, term=term, as_written=formula.as_written or formula.term)
+    schedule.freedoms[freedoms.PIECES] = None
+    return made.tensor
+
+
+def _selected(stage: StageRecord, formula: Formula, source: Tensor) -> tuple[list[Expr], Load] | None:
+    """If the stage cuts nothing but elements of `source` and zeros: where it takes an element, and which."""
+    value = stage.cut.whole(formula.term) if stage.cut and stage.cut is pieces.CUTS[source.dtype] else None
+    found = value and pieces.selection(value)
+    return found if found and found[1].source is source else None
+
+
+def _sums_multiples(formula: Formula, source: Tensor) -> bool:
+    """Only then is a piece that is not finite sure to show in the result."""
+    if formula.combiner != "add" or formula.term.dtype != "float32":
+        return False
+    product = operands.Factors.of(formula.term)
+    others = [x for x in product.factors if not isinstance(operands.narrowed(x), Load)]
+    return all(x.source is not source for x in expr.loads(*others, *product.divisors, formula.where))
 
 
 @primitive
@@ -94,7 +152,8 @@ def cache_common(schedule: AnySchedule, tensor: StageRef, scope: str, readers: S
     own = list(formulas.values())
     aligned = common_subexpressions.alignments(own, source)
     part = common_subexpressions.largest_common_part(own, aligned, source) if aligned else None
-    if not aligned or part is None or (isinstance(part, Load) and schedule.producer(source)):
+    is_held = isinstance(part, Load) and schedule.producer(source) and Access.of(part).is_plain
+    if not aligned or part is None or is_held:
         raise ScheduleError(f"These stages compute nothing alike from {schedule.names[source]}.")
     axes = operands.axes_in_memory_order(part, own[0].axes + own[0].reduce_axes)
     name = _name_of(schedule, part, axes) or schedule.names[source]
@@ -119,7 +178,8 @@ def cache_write(
     require_pure(stage, "computed into a cache", or_recurrence=True)
     require_unscheduled_reduction(stage, "cache_write")
     dtype = None if stage.formula.combiner else stage.tensor.dtype  # a sum is rounded only as it is stored
-    stages, reads = reads_of(schedule, stage.tensor, readers) if readers else ({}, [])
+    is_hidden = any(reader.inlined for reader in schedule.readers(stage.tensor))
+    stages, reads = reads_of(schedule, stage.tensor, readers, is_hidden) if readers else ({}, [])
     role = "value" if scope == "global" else scope
     cache = schedule.add_stage(f"{stage.name}_{role}", stage.formula, stage, dtype)
     cache.declared_scope = scope
@@ -148,7 +208,16 @@ def pad(
         raise ScheduleError(f"pad takes a list with one multiple for each axis of {source!r}.")
     steps = [whole_number(multiple, "A multiple", most=4096) for multiple in multiples]
     shape = [-(-size // step) * step for size, step in zip(source.shape, steps, strict=True)]
-    axes = _axes_like(reads[0].indices, shape)
+    axes = _axes_like(reads[0].indices, shape, next(iter(stages.values())).axes)
+    if producer := schedule.producer(source):  # then they are the same ones in every replay
+        pairs = zip(producer.tensor.axis, axes, strict=True)
+        axes = tuple(x if x.extent == 1 else derived_axis(own, x.name, x.extent) for own, x in pairs)
+    elif order is not None:
+        origins = [max(at.vars, key=lambda var: var.name, default=None) for at in reads[0].indices]
+        axes = tuple(
+            derived_axis(own, x.name, x.extent) if own and x.extent > 1 else x
+            for own, x in zip(origins, axes, strict=True)
+        )
     inside = all_of(less(axis, extent) for axis, extent in zip(axes, source.shape, strict=True))
     term: Expr = Load(source, tuple(map(index, axes)))
     if source.size:  # an empty copy is never made, but later steps must still find its read
@@ -158,8 +227,8 @@ def pad(
     if sorted(order) != unchanged:
         raise ScheduleError(f"order must name each axis of {source!r} once, such as {unchanged[::-1]}.")
     formula = Formula(tuple(axes[axis] for axis in order), term)
-    padded = schedule.add_stage(f"{schedule.names[source]}_padded", formula, next(iter(stages)))
-    padded.data_shape = tuple(source.shape[axis] for axis in order)
+    name, unpadded = f"{schedule.names[source]}_padded", tuple(source.data_shape[axis] for axis in order)
+    padded = schedule.add_stage(name, formula, next(iter(stages)), unpadded=unpadded)
     redirect(
         stages, {read: Load(padded.tensor, tuple(read.indices[axis] for axis in order)) for read in reads}
     )
@@ -195,10 +264,13 @@ def _cache(
     axes = _axes_like(view.subscripts, view.shape) if view else _axes_like(reads[0].indices, source.shape)
     element = unflatten(flatten(axes, view.shape), source.shape) if view else tuple(map(index, axes))
     name = f"{schedule.names[source].removesuffix('_shared').removesuffix('_padded')}_{scope}"
-    copy = schedule.add_stage(name, Formula(axes, Load(source, element)), next(iter(stages)))
+    unpadded = view.unpadded(source).shape if view else source.data_shape
+    copy = schedule.add_stage(
+        name, Formula(axes, Load(source, element)), next(iter(stages)), unpadded=unpadded
+    )
     copy.declared_scope = scope
     if not view and (producer := schedule.producer(source)):
-        copy.data_shape = producer.data_shape
+        copy.cut = producer.cut
     redirect(stages, {read: Load(copy.tensor, view.subscripts if view else read.indices) for read in reads})
     return copy.tensor
 
@@ -213,7 +285,7 @@ def _shared_tiles(schedule: AnySchedule, reader: Formula, scope: str) -> list[tu
     ]
 
 
-def _cache_operand(
+def cache_operand(
     schedule: AnySchedule, stage: StageRecord, part: Expr, scope: str, unmasked: bool
 ) -> Tensor:
     """A tile for `unmasked` use spans just the reduction's range, so that it holds zeros past its end."""
@@ -221,10 +293,12 @@ def _cache_operand(
     source = schedule.tensor(largest.source)
     moving = [at.atom for at in largest.indices if at.terms]
     depth = [axis for axis in formula.reduce_axes if unmasked and not axis.vanishes]
-    shape = producer.data_shape if (producer := schedule.producer(source)) else source.shape
     is_plain = part is largest and len(moving) == len(part.vars) and set(moving) == part.vars
-    if is_plain and Access(largest.indices, shape).spans(depth):
+    if is_plain and Access(largest.indices, source.data_shape).spans(depth):
         return _cache(schedule, source, scope, {stage: formula}, [largest])
+    view = Access.of(largest)
+    if part is largest and source.unpadded and view.is_plain and view.unpadded(source).spans(part.vars):
+        return _cache(schedule, source, scope, {stage: formula}, [largest], view)
     axes = tuple(axis for axis in depth if axis not in part.vars)
     axes += operands.axes_in_memory_order(part, formula.axes + formula.reduce_axes)
     value = operands.in_bounds_everywhere(part) if operands.is_guarded(part, formula) else part
@@ -237,11 +311,17 @@ def _cache_operand(
     return cache.tensor
 
 
-def _axes_like(subscripts: Sequence[Index], shape: Sequence[int]) -> tuple[Var, ...]:
-    """Axes for a copy, named after the indices with which it is read."""
+def _axes_like(
+    subscripts: Sequence[Index], shape: Sequence[int], preferred: Sequence[Var] = ()
+) -> tuple[Var, ...]:
+    """Axes for a copy, named after the indices with which it is read.
+
+    Of several in one subscript, the first that is `preferred` gives its name, at any size. Else the widest.
+    """
     namer, axes = Namer(), []
     for position, (at, extent) in enumerate(zip(subscripts, shape, strict=True)):
         widest = max(at.vars, key=lambda var: (var.extent, var.name), default=None)
-        name = namer(widest.name if widest else f"axis{position}")
-        axes.append(lasting_axis(name, extent) if isinstance(widest, UnitAxis) else Var(name, extent))
+        model = next((var for var in preferred if var in at.vars), widest)
+        name = namer(model.name if model else f"axis{position}")
+        axes.append(lasting_axis(name, extent) if isinstance(model, UnitAxis) else Var(name, extent))
     return tuple(axes)

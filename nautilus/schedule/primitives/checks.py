@@ -71,9 +71,11 @@ def redirect(formulas: Mapping[StageRecord, Formula], copies: Mapping[Expr, Expr
         stage.formula = formula.map(lambda part: expr.replace_nodes(part, copies))
 
 
-def require_unplaced(stage: StageRecord, action: str) -> None:
+def require_unplaced(stage: StageRecord, action: str, in_any_scope: bool = False) -> None:
     claims = [stage.claim_on(loop) for loop in stage.tree.leaves]
-    is_placed = stage.inlined or stage.host or stage.cooperation or stage.scope != "global"
+    is_placed = (
+        stage.inlined or stage.host or stage.cooperation or not (in_any_scope or stage.scope == "global")
+    )
     if is_placed or any(claims) or stage.guests():
         cause = next(filter(None, claims), f"{stage.name} has been inlined, placed or shared out already.")
         raise ScheduleError(cause, f"Apply {action} first.")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from nautilus.errors import ScheduleError
 from nautilus.schedule.arguments import one_of, whole_number, yes_or_no
 from nautilus.schedule.primitives.base import LoopRef, primitive
-from nautilus.schedule.primitives.checks import require_shared, unmarked
-from nautilus.schedule.record import Cooperation, StageRecord
+from nautilus.schedule.primitives.checks import reduction_of, require_shared, unmarked
+from nautilus.schedule.record import Cooperation, Promoting, StageRecord
 from nautilus.target.matrix_units import MATRIX_UNITS
 
 MAX_PIPELINE_STAGES = 16
@@ -51,16 +51,32 @@ def tensorize(
     """Gives the loops from `first` inward (by default all) to the tensor cores, as "mma" or "wgmma".
 
     The stage must sum products of two tiles into registers. `warps` says how many share the rows and the
-    columns. float32 operands are rounded to TF32, which `tf32` must allow.
+    columns, and with a third number the terms. float32 operands are rounded to TF32, which `tf32` must allow.
     """
-    if not isinstance(warps, list | tuple) or len(warps) != 2:
-        raise ScheduleError("warps takes two numbers, for the rows and the columns, such as [4, 1].")
-    down, across = (whole_number(count, "A number of warps", most=32) for count in warps)
+    if not isinstance(warps, list | tuple) or len(warps) not in (2, 3):
+        raise ScheduleError(
+            "warps takes two numbers, for the rows and the columns, such as [4, 1], or three."
+        )
+    down, across, deep, *_ = (whole_number(count, "A number of warps", most=32) for count in (*warps, 1))
     loop = None if first is None else unmarked(stage, first)
     unit = one_of(instruction, MATRIX_UNITS, "matrix instruction")
     stage.cooperation = Cooperation(
-        loop, 32 * down * across, None, unit, (down, across), yes_or_no(tf32, "tf32")
+        loop, 32 * down * across * deep, None, unit, (down, across, deep), yes_or_no(tf32, "tf32")
     )
+
+
+@primitive
+def promote(stage: StageRecord, var: LoopRef | None = None) -> None:
+    """Has the tensor cores start from zero in each turn of this loop, and adds their sum to the total.
+
+    By default that is the innermost loop outside the instruction. Factors that are the same for a whole turn,
+    such as a block's scale, are applied to its sum.
+    """
+    reduction_of(stage)
+    loop = None if var is None else stage.leaf(var)
+    if loop and not loop.reduces:
+        raise ScheduleError(f"{stage.name} does not reduce over {loop}.", "Name a loop of its reduction.")
+    stage.promotion = Promoting(loop)
 
 
 @primitive

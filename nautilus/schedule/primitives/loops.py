@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nautilus.errors import ScheduleError
+from nautilus.ir.access import Access
+from nautilus.ir.index import linear
+from nautilus.ir.layout import CHUNK_BYTES
 from nautilus.schedule.arguments import whole_number
 from nautilus.schedule.loops import THREAD_UNITS, VIRTUAL_THREAD, Fuse, Loop, Split, listed
 from nautilus.schedule.primitives.base import LoopRef, ThreadAxis, primitive, thread_axis
 from nautilus.schedule.primitives.checks import distinct, unmarked
-from nautilus.schedule.record import StageRecord
+from nautilus.schedule.record import StageRecord, StageRef
 
 
 @primitive
@@ -73,6 +76,29 @@ def reverse(stage: StageRecord, var: LoopRef) -> Loop:
     (backwards,) = stage.new_loops([f"{loop}_back"], loop.reduces)
     stage.tree.add(Fuse((loop,), backwards, backwards=True))
     return backwards
+
+
+@primitive
+def align(stage: StageRecord, var: LoopRef, multiple: int, tensor: StageRef | None = None) -> None:
+    """Starts an axis early, at the last address before each row that is a multiple of so many elements.
+
+    Vectors are then aligned in rows of any length. The address is that of the stage's own elements, or of its
+    read of `tensor`. The turns before a row and after it do nothing.
+    """
+    loop, multiple = stage.find(var), whole_number(multiple, "multiple", 2, CHUNK_BYTES)
+    formula, source = stage.written_out, stage.schedule.tensor(tensor or stage)
+    if not loop.axis or stage.rolls or not formula.is_pure:
+        raise ScheduleError(
+            f"align takes an axis of a map or a reduction, which {loop} of {stage.name} is not."
+        )
+    accesses = [x for x in (stage.element, *formula.loads) if x.source is source]
+    starts = (Access.of(x).address - loop.axis for x in accesses)
+    start = next((x for x in starts if loop.axis not in x.vars and not x.children), None)
+    if start is None or any(x is not loop and x.axis in start.vars for x in stage.leads):
+        raise ScheduleError(f"{loop} of {stage.name} does not walk through {source.name} element by element.")
+    stage.leads[loop] = (
+        linear(((atom, weight % multiple) for atom, weight in start.terms), start.offset) % multiple
+    )
 
 
 @primitive

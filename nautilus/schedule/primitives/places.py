@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nautilus.errors import ScheduleError
+from nautilus.ir.layout import SWIZZLE_SPANS
 from nautilus.schedule.arguments import as_list, one_of, whole_number
 from nautilus.schedule.loops import Loop, listed
 from nautilus.schedule.primitives.base import SCOPES, LoopRef, primitive
@@ -63,18 +64,21 @@ def store_with(stage: StageRecord, parent: StageRef, scope: LoopRef, axes: Seque
 def compute_inline(stage: StageRecord) -> None:
     """Puts the formula in the place of every read, so that nothing is stored.
 
-    A short reduction that is read in one place is written out term by term.
+    A short reduction that is read in one place is written out term by term. Where an argmax searches a mere
+    copy of another stage, that one can no longer be inlined.
     """
     _require_intermediate(stage, "inlined")
     require_pure(stage, "inlined")
     if stage.formula.combiner and not stage.is_short_reduction:
         cause = f"{stage.name} is a reduction, which can be inlined only if it is unscheduled, has at most"
         raise ScheduleError(f"{cause} {MAX_INLINED_TERMS} terms and is read once.", "Use compute_at.")
-    if stage.compared:
+    if stage.compared and not stage.copied:
         cause = f"An argmax or argmin reads {stage.name} twice and must see the same bits both times."
         raise ScheduleError(cause, "Use compute_at.")
     if guests := stage.guests():
         raise ScheduleError(f"{guests[0].name} is computed inside {stage.name}.", "Move it first.")
+    if stage.compared and stage.copied and (source := stage.schedule.producer(stage.copied.source)):
+        source.compared = True
     if stage.formula.combiner:
         stage.formula = stage.formula.term_by_term()
         stage.tree.drop_reduction()
@@ -117,9 +121,25 @@ def pad_rows(stage: StageRecord, elements: int) -> None:
 def swizzle(stage: StageRecord, span: int | None = None) -> None:
     """Spreads a shared tile's columns over the banks with no gap, within spans of 32, 64 or 128 bytes."""
     require_shared(stage, "swizzled")
-    if span is not None and whole_number(span, "span") not in (32, 64, 128):
+    if span is not None and whole_number(span, "span") not in SWIZZLE_SPANS:
         raise ScheduleError(f"A swizzle spans 32, 64 or 128 bytes, not {str(span)[:40]}.")
     stage.row_padding, stage.swizzle_bytes = 0, span and int(span)
+
+
+@primitive
+def widen(stage: StageRecord, axis: LoopRef, extent: int, multiple: int = 1) -> None:
+    """Has a shared tile cover at least `extent` of an axis, and start and end at a `multiple`.
+
+    A halo can so be copied in whole vectors, and a tile that has no gaps can still be spread over the banks.
+    """
+    require_shared(stage, "widened")
+    require_pure(stage, "widened")
+    if (loop := stage.find(axis)) not in stage.axis or stage.formula.combiner:
+        raise ScheduleError(
+            f"widen takes an axis of an elementwise stage. {stage.name} has {listed(stage.axis)}."
+        )
+    sizes = whole_number(extent, "extent", most=4096), whole_number(multiple, "multiple", most=4096)
+    stage.widths[stage.axis.index(loop)] = sizes
 
 
 def _require_intermediate(stage: StageRecord, fate: str) -> None:

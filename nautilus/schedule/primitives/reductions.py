@@ -13,14 +13,16 @@ from nautilus.ir.node import Expr
 from nautilus.ir.tensor import Compute, Tensor
 from nautilus.schedule import elimination, factors, operands, parts
 from nautilus.schedule.arguments import as_list, one_of, whole_number, yes_or_no
+from nautilus.schedule.deviations import Deviation
 from nautilus.schedule.formula import Formula
+from nautilus.schedule.loops import Loop
 from nautilus.schedule.primitives.base import LoopRef, primitive
 from nautilus.schedule.primitives.checks import (
     reduction_of,
     require_unscheduled_reduction,
 )
-from nautilus.schedule.record import AnySchedule, StageRef
-from nautilus.schedule.regrouping import regrouped
+from nautilus.schedule.record import AnySchedule, StageRecord, StageRef
+from nautilus.schedule.regrouping import derived_axis, regrouped
 from nautilus.schedule.repairs import find_repair, is_search
 
 
@@ -40,8 +42,7 @@ def rfactor(schedule: AnySchedule, tensor: StageRef, axis: LoopRef, factor_axis:
         if leaf.reduces and (claim := stage.claim_on(leaf)):
             raise ScheduleError(claim, "Apply rfactor before that, and schedule the stage that it returns.")
     extents = stage.tree.extents(var.extent for var in formula.axes + formula.reduce_axes)
-    # A loop that was not cut keeps its axis, which is the same one in every replay.
-    resolved = stage.tree.resolve(extents, lambda leaf, extent: leaf.axis or Var(leaf.name, extent))
+    resolved = stage.tree.resolve(extents, lambda leaf, extent: _axis_of(stage, leaf, extent))
     values = zip(formula.reduce_axes, stage.reduce_axis, strict=True)
     inner = formula.at({var: resolved.values[root] for var, root in values})
     inside = [condition for parent, condition in resolved.overshoots.items() if parent.reduces]
@@ -49,17 +50,24 @@ def rfactor(schedule: AnySchedule, tensor: StageRef, axis: LoopRef, factor_axis:
     axes.insert(position % (len(axes) + 1), kept)
     rest = tuple(var for leaf, var in resolved.vars.items() if leaf.reduces and leaf is not loop)
     inner = replace(inner, axes=tuple(axes), reduce_axes=rest, where=all_of([*inside, inner.where]))
-    partial = schedule.add_stage(f"{stage.name}_partial", inner, stage)
-    partial.steps += sorted({step for leaf in stage.tree.leaves if leaf.reduces for step in leaf.steps})
+    made = schedule.add_stage(f"{stage.name}_partial", inner, stage)
+    made.steps += sorted({step for leaf in stage.tree.leaves if leaf.reduces for step in leaf.steps})
 
     stage.formula = Formula(
-        formula.axes, Load(partial.tensor, tuple(map(index, axes))), formula.combiner, (kept,)
+        formula.axes, Load(made.tensor, tuple(map(index, axes))), formula.combiner, (kept,)
     )
     stage.tree.drop_reduction()
     stage.add_axes([kept], reduces=True)
     if formula.rounds_by_order:
         schedule.freedoms[freedoms.REORDERED] = None
-    return partial.tensor
+    return made.tensor
+
+
+def _axis_of(stage: StageRecord, leaf: Loop, extent: int) -> Var:
+    """The same one in every replay. A loop that was not cut keeps its own."""
+    first = stage.tree.roots_of(leaf)[0].axis
+    assert first
+    return leaf.axis or derived_axis(first, leaf.name, extent).plain
 
 
 @primitive
@@ -175,14 +183,19 @@ def regroup(
 
 @primitive
 def rfactor_dependent(
-    schedule: AnySchedule, tensor: StageRef, factor: int, beside: Sequence[StageRef] = ()
+    schedule: AnySchedule,
+    tensor: StageRef,
+    factor: int,
+    beside: Sequence[StageRef] = (),
+    run: int | None = None,
 ) -> tuple[Tensor, ...]:
     """Cuts a maximum's axis into parts of `factor`, for it and for all sums that read it along that axis.
 
     Each part reads its own maximum, so parts are independent; the stages themselves then only merge them,
     with a repair. An argmax's search for the maximum is cut with the sums, and the reductions `beside` them,
     over as long an axis, alike. Returns the new stages: the maximum's, the sums', and theirs. Their first
-    axis is the part.
+    axis is the part. With `run`, the parts take that many terms in turn, so that a length from data is shared
+    out evenly.
     """
     stage, span = schedule[tensor], whole_number(factor, "factor")
     formulas, source = schedule.computed_readers(stage), reduction_of(stage)
@@ -200,10 +213,12 @@ def rfactor_dependent(
             raise ScheduleError(f"{other.name} is no further reduction over an axis of {lengths[0]}.")
         require_unscheduled_reduction(other, "rfactor_dependent")
     formulas = {other: other.written_out for other in together}
-    part = Var("part", max(-(-lengths[0] // span), 1))
+    part = derived_axis(source.reduce_axes[0], "part", max(-(-lengths[0] // span), 1)).plain
+    if run is not None and (span % whole_number(run, "run") or part.is_dynamic):
+        raise ScheduleError("run must divide factor, and the axis must have a fixed extent.")
     made: list[Compute] = []
     for other in together:
-        formula = parts.partial(formulas[other], part, span)
+        formula = parts.partial(formulas[other], part, span, run)
         read = next((x for x in formulas[other].loads if x.source is stage.tensor), None)
         formula = parts.reading_part(formula, read, made[0]) if read else formula
         made.append(schedule.add_stage(f"{other.name}_part", formula, other).tensor)
@@ -217,3 +232,22 @@ def rfactor_dependent(
     if sums:
         schedule.freedoms[freedoms.PARTS_REPAIRED] = None
     return tuple(made)
+
+
+@primitive
+def recentre(schedule: AnySchedule, tensor: StageRef) -> Tensor:
+    """Takes a sum of (x - centre) ** 2 about the mean of its own x, and moves it to the centre afterwards.
+
+    After `rfactor`, the parts of a variance then need not wait for the mean of all. Returns the new sum of
+    squares, which reads a new sum of x.
+    """
+    stage = schedule[tensor]
+    written = reduction_of(stage)
+    formula = stage.formula if Deviation.of(stage.formula) else written
+    if not (found := Deviation.of(formula)):
+        cause = f"{stage.name} is no sum of squared differences from one centre, over plain ranges."
+        raise ScheduleError(cause, "factor_out moves other factors out of it.")
+    require_unscheduled_reduction(stage, "recentre")
+    stage.set_reduction(found.about_the_mean(formula, stage.new_stage))
+    schedule.freedoms[freedoms.PARTS_REPAIRED] = None
+    return max(schedule.uses.sources(stage.formula), key=lambda source: source.place).tensor

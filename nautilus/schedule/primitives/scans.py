@@ -34,10 +34,11 @@ def running(schedule: AnySchedule, tensor: StageRef) -> Tensor:
 
 
 @primitive
-def split_scan(schedule: AnySchedule, tensor: StageRef, factor: int) -> Tensor:
+def split_scan(schedule: AnySchedule, tensor: StageRef, factor: int, reduce: bool = False) -> Tensor:
     """Lets blocks share an affine recurrence: it starts afresh every `factor` steps, from a carry.
 
     New stages run each part alone, and scan the parts' results. Split the axis by `factor` afterwards.
+    With `reduce`, a part of a plain running sum, maximum or minimum is totalled by a reduction instead.
     """
     stage, span = schedule[tensor], whole_number(factor, "factor", least=2)
     formula = stage.written_out
@@ -45,7 +46,7 @@ def split_scan(schedule: AnySchedule, tensor: StageRef, factor: int) -> Tensor:
         cause = f"{stage.name} is no whole recurrence of the form a * h + b, max(h, b) or min(h, b)"
         raise ScheduleError(f"{cause}, in a type of 32 or 64 bits.")
     require_unplaced(stage, "split_scan")
-    stage.formula = in_parts(formula, affine, span, stage.new_stage)
+    stage.formula = in_parts(formula, affine, span, stage.new_stage, bool(reduce))
     if affine.combiner == "add" and formula.term.dtype in dtypes.FLOATS:
         schedule.freedoms[freedoms.REORDERED] = None
     return stage.tensor
