@@ -48,6 +48,11 @@ def frame(design: Design, launch: int) -> Tensor:
     return next(stored for (call, _), stored in calls if call.launch == launch)
 
 
+def knob_prefixes(design: Design, launch: int) -> set[str | None]:
+    """What may stand before the dot in the names of its knobs."""
+    return {writer(design, launch).name, design.program.names.get(frame(design, launch))}
+
+
 def formulas(design: Design, launch: int) -> list[Compute]:
     """Those of the program in the launch's frame."""
     stored, of_tensor = frame(design, launch), frames(design).of_tensor

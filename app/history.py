@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from app import cublas, recordings
 from app.work import Design, Work, by_knobs_or_steps, design_of, work_of
 from nautilus import analysis, frontends, tuning
+from nautilus.auto.rules.either import PIECES
 from nautilus.errors import ArgumentError
 from nautilus.target import Target
 from nautilus.tuning import LaunchUse, Problem, Run, Store, Trial
@@ -61,9 +62,19 @@ class History:
     def workload(self) -> analysis.Workload:
         return _workload(self.run.problem.notation)
 
+    @cached_property
+    def has_pieces(self) -> bool:
+        if any(step["primitive"] == "cache_pieces" for step in self.run.plan.hand_written or ()):
+            return True
+        return any(value and is_pieces_knob(name) for x in self.trials for name, value in x.knobs.items())
+
+    @property
+    def roofline(self) -> analysis.Roofline:
+        return self.workload.roofline(self.target, self.run.problem.tf32, pieces=self.has_pieces)
+
     @property
     def speed(self) -> Speed:
-        roofline = self.workload.roofline(self.target, self.run.problem.tf32)
+        roofline = self.roofline
         if roofline.limiter == "arithmetic":
             return Speed("TFLOP/s", self.workload.flops / 1e6, roofline.peak_flops / 1e12)
         return Speed("GB/s", self.workload.least_bytes / 1e3, roofline.peak_bytes / 1e9)
@@ -169,9 +180,13 @@ def _workload(notation: str) -> analysis.Workload:
     return analysis.workload(frontends.parse(notation))
 
 
+def is_pieces_knob(name: str) -> bool:
+    return name.rpartition(".")[2] == PIECES
+
+
 def main_launch(trial: Trial) -> LaunchUse | None:
-    """The one with the most registers, since one that only pads or combines needs few."""
-    return max(trial.launches, key=lambda launch: launch.registers, default=None)
+    """The longest. Where that is not known, the one with most registers: to pad or combine takes few."""
+    return max(trial.launches, key=lambda launch: (launch.estimated_us, launch.registers), default=None)
 
 
 @dataclass

@@ -9,12 +9,13 @@ ROOT = Path(__file__).resolve().parents[1]  # the checkout, or the bundle of an 
 if "app" not in sys.modules:  # first on the path, since the name is a common one
     sys.path.insert(0, str(ROOT))
 
-from app import state  # noqa: E402
+from app import session_lock, state  # noqa: E402
 from app.ui import keeper, theme, widgets  # noqa: E402
 from nautilus.errors import NautilusError  # noqa: E402
 
 PAGES = ("define", "schedule", "see", "code", "tune", "runs", "compare", "stability", "learn")
 
+session_lock.share()
 st.set_page_config(page_title="Nautilus", page_icon=str(theme.ASSETS / "icon.svg"), layout="wide")
 st.logo(str(theme.ASSETS / "logo.svg"), size="large")
 page = st.navigation(

@@ -20,6 +20,7 @@ from nautilus import analysis, codegen, frontends, runtime, tuning
 from nautilus.analysis import Estimate, Workload
 from nautilus.auto import Options, Space
 from nautilus.errors import LimitError, NautilusError, ScheduleError
+from nautilus.ir.freedoms import PIECES
 from nautilus.ir.specialise import at_sizes
 from nautilus.ir.tensor import Compute, Program
 from nautilus.lower import Lowered, lower
@@ -132,8 +133,14 @@ class Design:
         return analysis.workload(self.program.at())
 
     @property
+    def is_in_pieces(self) -> bool:
+        return PIECES in self.lowered.module.freedoms
+
+    @property
     def floor_us(self) -> float:
-        return self.workload.floor_us(self.target, self.work.tf32, self.estimate.tensor_pipes)
+        """On the units that this schedule uses."""
+        pipes = () if self.is_in_pieces else self.estimate.tensor_pipes
+        return self.workload.floor_us(self.target, self.work.tf32, pipes, self.is_in_pieces)
 
     @cached_property
     def launch_names(self) -> list[str]:

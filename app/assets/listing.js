@@ -133,7 +133,7 @@ class Listing {
       row.classList.toggle("choosable", this.data.links[position]?.[1].length > 0);
       if (extras.folds) row.append(this.heading(content, extras));
       else if (extras.grip) withGrip(row, content, rules, extras.grip);
-      else highlight(row, content, rules);
+      else highlight(row, content, extras.note ? [...rules, ["word", /\w+/]] : rules); // any word can be noted
       const word = extras.note && [...row.children].find((token) => token.textContent === extras.note.word);
       if (word) Object.assign(word, { note: extras.note }).classList.add("noted");
       return row;

@@ -12,7 +12,7 @@ export const LANGUAGES = {
     ["comment", /#.*/],
     ...LEVEL_WORDS,
     TERM,
-    ["keyword", /\b(?:for|in|if|else|and|or|not|import|from|as|range|b?float\d+|u?int\d+|bool)\b|(?<=\.)\w+(?=\()/],
+    ["keyword", /\b(?:for|in|if|else|and|or|not|import|from|as|range|b?float\d+|float8_\w+|u?int\d+|bool)\b|(?<=\.)\w+(?=\()/],
     NUMBER,
   ],
   cpp: [

@@ -8,6 +8,8 @@ const CELL_DIGITS = 2;
 const MOST_WRITTEN_OUT = 600; // elements; a larger tensor is drawn as colours until its numbers are asked for
 const WIDEST_ROW = 16;
 const WIDEST_REGISTERS = 8;
+const MOST_SHEETS = 16; // of a large tensor; beyond that, its last axes share a row
+const LABEL_COLUMNS = 4; // that each subscript in the label of such a sheet is wide
 
 // How many axes pick the sheet, and how many columns it has. A row that is too long is folded into a sheet.
 function layoutOf({ shape, scope }, isLarge) {
@@ -16,9 +18,13 @@ function layoutOf({ shape, scope }, isLarge) {
   if (scope === "local")
     return { outer: 0, columns: Math.min(product(shape) > 16 ? Infinity : length, WIDEST_REGISTERS) };
   if (down === undefined) return { outer: 0, columns: Math.min(length, isLarge ? 4 * WIDEST_ROW : WIDEST_ROW) };
-  return isLarge || length <= WIDEST_ROW + 4
-    ? { outer: down, columns: length }
-    : { outer: across, columns: WIDEST_ROW };
+  if (isLarge) {
+    let outer = down;
+    const columns = () => product(shape.slice(outer + 1));
+    while (product(shape.slice(0, outer)) > MOST_SHEETS || columns() < LABEL_COLUMNS * outer) outer--;
+    return { outer, columns: columns() };
+  }
+  return length <= WIDEST_ROW + 4 ? { outer: down, columns: length } : { outer: across, columns: WIDEST_ROW };
 }
 
 export class Grid {

@@ -18,12 +18,13 @@ from nautilus.ir import freedoms
 
 Cell = tuple[float, str]  # an amount, for its bar, and its words
 
-_REORDERINGS = (
+_HARMLESS = (  # they change the last bits, and lose no accuracy
     freedoms.REORDERED,
     freedoms.FMA,
     freedoms.FACTOR_MOVED,
     freedoms.RUNNING_MAXIMUM,
     freedoms.PARTS_REPAIRED,
+    freedoms.PIECES,
 )
 _ON_A_GPU = "Time on a GPU"
 
@@ -87,7 +88,7 @@ def _shortcuts(a: Design, b: Design) -> str:
     """Of the numeric freedoms that only one side takes, those that cost precision or break a promise."""
     sentences = []
     for side, own, other in zip(SIDES.values(), (a, b), (b, a), strict=True):
-        harmless = () if other.schedule.strict else _REORDERINGS
+        harmless = () if other.schedule.strict else _HARMLESS
         taken = own.lowered.module.freedoms
         if only := [x for x in taken if x not in (*other.lowered.module.freedoms, *harmless)]:
             sentences.append(f"Only in {side}: {'; '.join(only)}.")

@@ -105,7 +105,8 @@ def sizes_and_types(part: int | None) -> None:
             _size_box(name, size, dynamic.get(name), waiting)
         for name, dtype in list(types.items())[:_MOST_CONTROLS]:
             bound = widgets.bound_choice(f"type-{name}", dtypes.ALL, dtype, partial(set_type, name))
-            st.selectbox(f"Type of {words.markdown(name)}", width=112, disabled=waiting, **bound)
+            width = 150 if dtype in dtypes.FLOAT8 else 112  # their names are long
+            st.selectbox(f"Type of {words.markdown(name)}", width=width, disabled=waiting, **bound)
 
 
 def _size_box(name: str, value: int | float, dynamic: Size | None, disabled: bool) -> None:

@@ -34,19 +34,21 @@ def show_latex(text: str, name: str) -> None:
 
 def workload(design: Design) -> None:
     work = design.workload
-    roofline = work.roofline(design.target, design.work.tf32)
+    roofline = work.roofline(design.target, design.work.tf32, pieces=design.is_in_pieces)
     balance = roofline.peak_flops / roofline.peak_bytes
+    is_cached = roofline.peak_bytes > 1e9 * design.target.dram_gb_per_s
     widgets.facts(
         [
             Fact(
                 "[[Arithmetic|FLOP]]",
                 words.operations(work.flops),
-                f"{words.duration(roofline.compute_us)} at the peak",
+                f"{words.duration(roofline.compute_us)} at the peak"
+                + ", in [[pieces]]" * design.is_in_pieces,
             ),
             Fact(
                 "[[Least bytes]]",
                 words.size(work.least_bytes),
-                f"{words.duration(roofline.memory_us)} at the peak",
+                f"{words.duration(roofline.memory_us)} at the peak" + ", with [[L2]]'s help" * is_cached,
             ),
             Fact(
                 "[[Intensity]]",

@@ -35,7 +35,8 @@ def decisions(design: Design, stored: Mapping[str, bool]) -> None:
     for name in listed + [moved] * (moved in stored and moved not in listed):
         sentence = f"This schedule {'stores' if stored[name] else 'fuses'} {name}."
         if decision := found.get(name):
-            sentence = decision.sentence + " Its reduction is stored." * (stored[name] > decision.is_stored)
+            in_part = f"The reduction in {name} is stored, and its readers do the rest of its formula."
+            sentence = in_part if stored[name] > decision.is_stored else decision.sentence
         with st.container(horizontal=True, vertical_alignment="center", wrap=False):
             st.button(
                 f"{'Fuse' if stored[name] else 'Store'} {words.markdown(name)}",

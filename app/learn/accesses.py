@@ -19,8 +19,11 @@ def access_table(design: Design) -> None:
         "What one [[warp]] pays for each access: [[sectors]] of global memory, or turns at the [[banks]] of "
         "shared memory. The width allows for neighbouring accesses that the CUDA compiler will join."
     )
-    accesses = (access for launch in design.estimate.launches for access in launch.counts.accesses)
-    rows = dict.fromkeys(_access_row(x) for x in accesses if x.scope != "local" and x.requests)
+    accesses = [access for launch in design.estimate.launches for access in launch.counts.accesses]
+    if any(x.access.by_engine for x in accesses):
+        widgets.note("The [[copy engine]] and wgmma reach memory by themselves, so they are not listed.")
+    by_warps = (x for x in accesses if x.scope != "local" and x.requests and not x.access.by_engine)
+    rows = dict.fromkeys(map(_access_row, by_warps))
     heading = "<tr><th>Access</th><th>Width a thread</th><th>Cost a warp</th><td></td></tr>"
     st.html(f'<table class="nt-table" aria-label="Accesses">{heading}{"".join(rows)}</table>')
     if rows and st.button("Draw the sectors and banks", icon=":material/grid_on:", size="small"):

@@ -117,7 +117,7 @@ def views(lesson: Lesson, desk: Desk) -> None:
             access_table(design)
     if cuda.open:
         with cuda:
-            start = diff.function_line(design.source.text)
+            start = diff.function_line(design.source.text, launch or 0)
             before = design_for(earlier).source.text if earlier else design.source.text
             listing.listing(
                 design.source.text,

@@ -16,6 +16,7 @@ class Purpose(Enum):
     REWRITE = "rewrite formulas", "the same values, in a form that schedules better"
     REPEAT = "repeat launches", "run the launches of an equal stage again, on other tensors"
     PAD = "pad operands", "a launch that copies an input into a handier shape"
+    CUT = "cut into pieces", "a launch that cuts float32 into bfloat16 pieces"
     PARTS = "split the reduction", "partial results, which are combined later"
     CONFLICTS = "settle conflicts", "what happens where several updates go to one element"
     BLOCK = "block tile", "which part of the result each block takes"
@@ -45,10 +46,15 @@ class Group:
 _OF_PRIMITIVE = {
     "pipeline": Purpose.PIPELINE,
     "tensorize": Purpose.MATRIX,
+    "merge_sums": Purpose.REWRITE,
+    "expand": Purpose.REWRITE,
+    "pad_terms": Purpose.REDUCE,
+    "promote": Purpose.MATRIX,
     "compute_inline": Purpose.REWRITE,
     "repeat": Purpose.REPEAT,
     "rfactor": Purpose.PARTS,
     "rfactor_dependent": Purpose.PARTS,
+    "recentre": Purpose.PARTS,
     "split_scan": Purpose.PARTS,
     "balance": Purpose.PARTS,
     "atomic": Purpose.CONFLICTS,
@@ -60,8 +66,9 @@ _OF_PRIMITIVE = {
     "min_blocks": Purpose.LAUNCH,
     "approximate": Purpose.LAUNCH,
 }
+_OF_PRE_PASS = {"pad": Purpose.PAD, "cache_pieces": Purpose.CUT}
 _PLACING = ("compute_at", "compute_root", "roll", "store_with", "set_scope")
-_OF_STORAGE = ("transpose", "pad_rows", "swizzle")
+_OF_STORAGE = ("transpose", "pad_rows", "swizzle", "widen")
 
 
 def groups(schedule: Schedule) -> list[Group]:
@@ -89,12 +96,14 @@ def _named(schedule: Schedule, step: Step) -> Stage | None:
 
 
 def _purpose(step: Step, stage: Stage, made_by: dict[Stage, str]) -> Purpose:
-    if made_by.get(root_of(stage)) == "pad":
-        return Purpose.PAD
+    if stage.inlined and made_by.get(stage) in ("pad", "cache_operands"):  # its pieces have taken its place
+        return Purpose.REWRITE
+    if made_by.get(root_of(stage)) in _OF_PRE_PASS:
+        return _OF_PRE_PASS[made_by[root_of(stage)]]
     if step.primitive in _OF_PRIMITIVE:
         return _OF_PRIMITIVE[step.primitive]
     is_shared, is_written = stage.scope == "shared", made_by.get(stage) == "cache_write"
-    if made_by.get(stage) in ("cache_read", "cache_operands") and stage.scope != "global":
+    if made_by.get(stage) in ("cache_read", "cache_operands", "cache_pieces") and stage.scope != "global":
         return Purpose.STAGE if is_shared else Purpose.REGISTERS
     if step.primitive == "bulk_copy" or (is_written and is_shared and not stage.formula.combiner):
         return Purpose.STORE

@@ -84,10 +84,11 @@ def knobs(part: int | None) -> None:
 
     def present() -> dict[str, int | str | bool]:
         chosen = state.asked().knobs
-        return usual | {name: value for name, value in chosen if value in space.knobs.get(name, ())}
+        rest = {name: choices[0] for name, choices in space.knobs.items()} if chosen else usual
+        return rest | {name: value for name, value in chosen if value in space.knobs.get(name, ())}
 
     def turn(name: str, value: int | str | bool) -> None:
-        state.change(schedule=None, knobs=tuple((present() | {name: value}).items()))
+        state.change(schedule=None, knobs=tuple(space.turned(present(), name, value).items()))
 
     def controls(names: Iterable[str]) -> None:
         with st.grid(2, min_column_width=150, gap=("xsmall", "medium"), vertical_alignment="center"):
@@ -97,15 +98,17 @@ def knobs(part: int | None) -> None:
     work, point = state.asked(), present()
     replaces = " Moving one replaces your steps; Undo brings them back." * (work.schedule is not None)
     widgets.note(f"[[Knobs]] write the automatic schedule's steps.{replaces}")
+    idle = space.idle_knobs(point)
+    in_use = [name for name in space.knobs if name not in idle]
     if part is None:
-        controls(space.knobs)
+        controls(in_use)
         return
     by_launch: dict[str, list[str]] = {}
-    for name in space.knobs:
+    for name in in_use:
         by_launch.setdefault(name.rpartition(".")[0], []).append(name)
     controls(by_launch.pop("", ()))
     design = state.design()
-    own = {focus.writer(design, part).name, design.program.names.get(focus.frame(design, part))}
+    own = focus.knob_prefixes(design, part)
     if by_launch and own.isdisjoint(by_launch):
         widgets.note(
             f"{design.launch_names[part]} has no knobs of its own. Only the longest [[launches]] do."
@@ -119,7 +122,7 @@ def knobs(part: int | None) -> None:
 
 
 def _knob(name: str, choices: Sequence[Choice], value: Choice, on_change: Callable[[Choice], None]) -> None:
-    key, label, meaning = f"knob-{name}", words.markdown(name), glossary.KNOBS.get(name.rpartition(".")[2])
+    key, label, meaning = f"knob-{name}", words.markdown(name), glossary.knob_meaning(name)
     if isinstance(choices[0], bool):
         st.toggle(label, help=meaning, **widgets.bound(key, value, on_change))
     elif all(isinstance(choice, int) for choice in choices):

@@ -54,9 +54,11 @@ def _pick(fragment: InRegisters, element: tuple[int, ...]) -> None:
 
 
 def _facts(product: MatrixStep) -> None:
-    unit, (rows, columns, _) = product.unit, product.tile_shape
+    unit, step = product.unit, product.step
     issuers = "by one [[warp]]" if unit.warps == 1 else f"by {unit.warps} [[warps]] together"
-    operands = "TF32" if product.step.a.dtype == "float32" else product.step.a.dtype
+    operands = (
+        "TF32" if step.a.dtype == "float32" else " × ".join(dict.fromkeys((step.a.dtype, step.b.dtype)))
+    )
     widgets.facts(
         [
             Fact(f"One {unit.name}", words.shape(product.shape), f"{operands}, {issuers}"),
@@ -67,19 +69,23 @@ def _facts(product: MatrixStep) -> None:
             ),
             Fact(
                 "Accumulator",
-                words.counted(rows * columns // (product.warps * LANES), "register"),
-                "of each [[thread]], in float32",
+                words.counted(product.sums, "register"),
+                f"of each [[thread]], in {step.target.dtype}",
             ),
         ]
     )
 
 
 def _summary(product: MatrixStep, three: tuple[Fragment, ...], warp: int) -> None:
-    text = f"This is [[warp]] {warp}'s part of its first instruction."
+    text = f"This is [[warp]] {warp}'s part of {'one' if product.pairs > 1 else 'its first'} instruction."
     accumulator = three[-1]
     assert isinstance(accumulator, InRegisters)
     if (shown := len(accumulator.lanes.columns)) < product.shape[1]:
         text += f" The pattern goes on like these {shown} columns, through all {product.shape[1]}."
+    if product.pairs > 1:
+        text += f" The step multiplies {product.pairs} pairs of [[pieces]], and this is the largest."
+    if product.step.interleaved > 1:
+        text += " Its terms lie apart, so that a lane reads those of several instructions in one access."
     if any(isinstance(fragment, InShared) for fragment in three):
         text += (
             " No [[lane]] holds an orange operand: the [[tensor cores]] read it from [[shared memory]]."

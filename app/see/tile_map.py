@@ -222,6 +222,7 @@ def _inputs(design: Design, mapping: Mapping, view: Zoom) -> None:
         if reading.from_data:
             amount = "the data says which"
         caption = (amount or "too many to count") if reading.region else "not needed for this element"
+        caption = "read only if a sum is not finite" if reading.is_spare else caption
         caption += ", from an earlier launch" * (plane.name not in inputs)
         tones: dict[int, Tone] = {Mark.BLOCK: ("block", 0.45), Mark.CHOSEN: ("thread", 1.0)}
         return Panel(

@@ -12,6 +12,7 @@ from plotly.graph_objects import Figure
 
 from app.history import Floats, History
 from app.ui import theme, words
+from nautilus.analysis.workload import l2_peak_gb_per_s
 from nautilus.search import Prediction
 from nautilus.tuning.records import Choice
 
@@ -73,7 +74,8 @@ def progress(history: History, rivals: Sequence[History]) -> Figure:
         traces.append(_guide([0, 2 * last], library * 2, theme.MUTED, "solid") | {"name": name})
     top = 1.03 * max(np.nanmax(trace["y"], initial=0) for trace in traces)
     y = _speed_axis(history) | {"range": [floor, top or 1]}
-    return _figure(traces, _axis("Trial", range=[0, last * 1.015 + 0.5]), y)
+    whole_numbers = 1 if last < 10 else None
+    return _figure(traces, _axis("Trial", range=[0, last * 1.015 + 0.5], dtick=whole_numbers), y)
 
 
 def _resources(history: History) -> list[_Resource]:
@@ -119,12 +121,11 @@ def speed_against_resources(history: History) -> Figure:
 
 def roofline(history: History, traffic: dict[int, tuple[float, float]]) -> Figure:
     """`traffic` has the bytes that some trials move from DRAM and from L2."""
-    problem, target = history.run.problem, history.target
-    workload = history.workload
-    peak = workload.roofline(target, problem.tf32).peak_flops / 1e12
+    target, workload = history.target, history.workload
+    peak = history.roofline.peak_flops / 1e12
     levels = [
         ("DRAM", target.dram_gb_per_s / 1e3, "solid", "circle"),
-        ("L2", target.l2_gb_per_s / 1e3, "dash", "diamond-open"),
+        ("L2", l2_peak_gb_per_s(target) / 1e3, "dash", "diamond-open"),
     ]
     points = {number: [workload.flops / max(moved, 1) for moved in both] for number, both in traffic.items()}
     spread = [workload.intensity, peak / levels[0][1], *(x for both in points.values() for x in both)]
@@ -152,11 +153,14 @@ def roofline(history: History, traffic: dict[int, tuple[float, float]]) -> Figur
                 "name": f"By {name} bytes",
             }
         )
-    return _figure(
+    figure = _figure(
         traces,
         _log_axis("Intensity (FLOP a byte, as the cost model counts them)"),
         _log_axis(f"TFLOP/s, {history.run.timing_kind}"),
     )
+    label = f"Peak{' in pieces' * history.has_pieces}: {words.number(peak)} TFLOP/s"
+    place = {"xref": "paper", "x": 1, "y": np.log10(peak), "xanchor": "right", "yanchor": "bottom"}
+    return figure.add_annotation(text=label, showarrow=False, **place)
 
 
 def predicted_against_measured(history: History) -> Figure:

@@ -14,6 +14,7 @@ from app.tune import figures
 from app.tune.trial_charts import trial_chart
 from app.ui import widgets
 from app.ui.bars import Bar, bars
+from app.ui.glossary import knob_meaning
 from app.work import work_of
 from nautilus.errors import NautilusError
 from nautilus.search import Belief
@@ -57,10 +58,8 @@ def knobs(history: History) -> None:
     left, right = st.columns([2, 3], gap="large")
     with left:
         widgets.section("Which [[knobs]] matter", "Their shares of the changes in speed.")
-        bars(
-            [Bar(knob, share, f"{share:.0%}") for knob, share in [*importance.items()][:_MOST_ROWS]],
-            "Knobs by importance",
-        )
+        rows = [Bar(x, share, f"{share:.0%}", meaning=knob_meaning(x)) for x, share in importance.items()]
+        bars(rows[:_MOST_ROWS], "Knobs by importance")
     with right:
         widgets.section(
             "What the optimizer believes", "Along one knob, with the others as in the best trial."
@@ -79,6 +78,7 @@ def knobs(history: History) -> None:
             )
             or first
         )
+        widgets.note(knob_meaning(knob))
         choices = _choices(history, knob)
         with fit.lock:
             predictions = belief.predict([best | {knob: choice} for choice in choices])

@@ -7,15 +7,15 @@ from functools import lru_cache, partial
 
 import streamlit as st
 
-from app import state
+from app import focus, state
 from app.background import POLL_SECONDS, Job
-from app.history import History
+from app.history import History, is_pieces_knob
 from app.tune.heat_maps import Times, heat_map
 from app.tune.terrain import Cell, Cells, Slice, survey
 from app.tune.trial_charts import open_trial, open_work
-from app.ui import theme, widgets, words
+from app.ui import glossary, theme, widgets, words
 from app.ui.live_chart import live_chart
-from app.work import Knobs, Work, default_knobs, work_of
+from app.work import Knobs, Work, default_knobs, design_of, work_of
 from nautilus.errors import NautilusError
 from nautilus.search import Belief, Prediction
 
@@ -44,9 +44,10 @@ def landscape(history: History) -> None:
         widgets.empty_state("There is no landscape", "It takes two [[knobs]], and a trial.")
         return
     centre, whose = _centre(history, work)
+    names = _by_interest(history, work, centre)
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        across = _knob_choice("Across", _by_interest(history, work))
-        up = _knob_choice("Up", [name for name in _by_interest(history, work) if name != across])
+        across = _knob_choice("Across", names)
+        up = _knob_choice("Up", [name for name in names if name != across])
         playing = st.toggle("Play", key="landscape-play", help="Replay the run, trial by trial.")
         widgets.note(f"Other [[knobs]] are as in {whose}. A click opens a cell or a trial on Schedule.")
     cut = Slice(work, centre, across, up)
@@ -75,20 +76,26 @@ def landscape(history: History) -> None:
 def _centre(history: History, work: Work) -> tuple[Knobs, str]:
     """A run may be older than today's knobs, and its best trial may be hand-written."""
     knobs, usual = work.space.knobs, default_knobs(work)
+    # A trial that has no such knob ran without pieces.
+    without_pieces = dict.fromkeys(filter(is_pieces_knob, knobs), False)
     timed = (trial for trial in history.trials if trial.time_us and trial.knobs)
     for trial in sorted(timed, key=lambda trial: (trial.number != history.run.best_trial, trial.time_us))[:8]:
-        point = usual | {name: value for name, value in trial.knobs.items() if value in knobs.get(name, ())}
+        own = {name: value for name, value in trial.knobs.items() if value in knobs.get(name, ())}
+        point = usual | without_pieces | own
         if work.space.accepts(point):
             return tuple(point.items()), f"trial {trial.number}"
     return tuple(usual.items()), "the default schedule"
 
 
-def _by_interest(history: History, work: Work) -> list[str]:
-    """Sizes come first, since they meet the limits; and of those, the ones that the run has varied."""
+def _by_interest(history: History, work: Work, centre: Knobs) -> list[str]:
+    """The longest launch's come first; of those the sizes, which meet the limits; then those that varied."""
+    design, idle = design_of(replace(work, knobs=centre)), work.space.idle_knobs(dict(centre))
+    longest = {"", *focus.knob_prefixes(design, design.longest_launch or 0)}
 
-    def is_dull(name: str) -> tuple[bool, bool]:
+    def is_dull(name: str) -> tuple[bool, bool, bool]:
         choices, tried = work.space.knobs[name], {trial.knobs.get(name) for trial in history.trials}
-        return len(choices) < 3 or isinstance(choices[0], str), len(tried - {None}) < 2
+        is_aside = name in idle or name.rpartition(".")[0] not in longest
+        return is_aside, len(choices) < 3 or isinstance(choices[0], str), len(tried - {None}) < 2
 
     return sorted(work.space.knobs, key=is_dull)
 
@@ -97,7 +104,7 @@ def _knob_choice(label: str, names: list[str]) -> str:
     key = label.lower()
     chosen = state.choice(key) if state.choice(key) in names else names[0]
     choice = widgets.bound_choice(key, sorted(names), chosen, lambda name: state.choose({key: name}))
-    st.selectbox(label, width=200, **choice)
+    st.selectbox(label, width=200, help=glossary.knob_meaning(chosen), **choice)
     return chosen
 
 

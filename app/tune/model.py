@@ -14,6 +14,7 @@ from app.tune.trial_charts import trial_chart
 from app.ui import widgets
 from app.work import Work, design_of
 from nautilus import analysis
+from nautilus.analysis.constants import FITTED
 from nautilus.errors import NautilusError
 
 _ROOFLINE_TRIALS = 6
@@ -73,5 +74,5 @@ def _leaders_traffic(history: History) -> dict[int, tuple[float, float]]:
 def _traffic(work: Work) -> tuple[str, tuple[float, float]]:
     design = design_of(work)
     launches = analysis.count(design.static.module, design.target).launches
-    moved = sum(launch.dram_bytes for launch in launches), sum(launch.l2_bytes for launch in launches)
-    return design.digest, moved
+    from_l2 = sum(launch.l2_served(FITTED.l2_sharing) for launch in launches)
+    return design.digest, (sum(launch.dram_bytes for launch in launches), from_l2)

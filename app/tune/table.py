@@ -13,6 +13,7 @@ from app.history import History
 from app.runs.actions import download_buttons
 from app.tune.trial_charts import open_trial
 from app.ui import widgets
+from app.ui.glossary import knob_meaning
 
 
 def table(history: History) -> None:
@@ -31,7 +32,8 @@ def table(history: History) -> None:
         "Shared (KiB)": (columns.shared_bytes / 1024).round(1),
         "Occupancy (%)": (columns.occupancy * 100).round(),
     }
-    for knob in dict.fromkeys(knob for trial in history.trials for knob in trial.knobs):
+    knobs = dict.fromkeys(knob for trial in history.trials for knob in trial.knobs)
+    for knob in knobs:
         figures.setdefault(knob, np.array([str(trial.knobs.get(knob, "")) for trial in history.trials]))
     order = np.lexsort((columns.time_us, finals, columns.number != history.run.best_trial))
 
@@ -43,6 +45,7 @@ def table(history: History) -> None:
     widgets.note(f"The best first.{again} Tick a row to open that trial in the editor.")
     st.dataframe(
         {heading: column[order] for heading, column in figures.items()},
+        column_config={knob: st.column_config.Column(help=knob_meaning(knob)) for knob in knobs},
         height=390,
         hide_index=True,
         key="trial-table",

@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import combinations, islice, product
 
 from app.background import Job
+from app.history import is_pieces_knob
 from app.work import Knobs, Work
 from nautilus import analysis
 from nautilus.auto import Space
@@ -92,7 +93,7 @@ def _nearest(space: Space, point: Point, fixed: tuple[str, str], preferred: Spac
     """The point itself if its knobs fit together; else with as few others moved as little as will do."""
     if space.knobs != preferred.knobs or space.accepts(point) or preferred.accepts(point):
         return point
-    others = [name for name in point if name not in fixed]
+    others = [name for name in point if name not in fixed and not is_pieces_knob(name)]  # one kind of kernel
 
     def distance(near: Point) -> tuple[int, bool, float]:
         notches = (space.knobs[x].index(near[x]) - space.knobs[x].index(point[x]) for x in others)

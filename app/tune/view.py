@@ -93,7 +93,8 @@ def _summary(history: History) -> None:
     shown = [Gauge("Trials", f"{run.trials:,} of {run.plan.trials:,}", run.progress, spent, "muted")]
     if run.best_us and run.best_trial:
         best = speed.work / run.best_us
-        share, against_peak = best / speed.peak, f"of the [[roofline]], {run.timing_kind}"
+        share, roof = best / speed.peak, "[[roofline]]" + " in [[pieces]]" * history.has_pieces
+        against_peak = f"of the {roof}, {run.timing_kind}"
         shown += [
             Gauge("Best time", words.duration(run.best_us), 0, run.timing_label, "barless"),
             Gauge("Speed", f"{words.number(best)} {speed.unit}", share, f"{share:.0%} {against_peak}"),

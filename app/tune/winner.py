@@ -11,9 +11,11 @@ from app.history import History, main_launch
 from app.runs.actions import compare_winner
 from app.source.exports import cuda_file
 from app.tune.trial_charts import open_trial
-from app.ui import diff, gauges, listing, widgets, words
+from app.ui import diff, gauges, glossary, listing, widgets, words
+from app.work import Design
 from nautilus import tuning
 from nautilus.codegen.names import ascii_name
+from nautilus.tuning import Trial
 
 
 def winner(history: History) -> None:
@@ -62,15 +64,24 @@ def winner(history: History) -> None:
                     design.target, use.threads, use.registers, use.shared_bytes, use.spilled_bytes, compiled
                 )[:3]  # its occupancy is at the top of the page
             )
-        settings = "".join(f"{knob} = {value}\n" for knob, value in trial.knobs.items())
-        listing.listing(
-            settings or design.schedule.to_python(), "python", key="winner-knobs", label="Knobs", height=260
-        )
+        _knobs(design, trial)
     with code:
         listing.listing(
             design.source.text,
             key="winner-cuda",
             label="CUDA",
             height=470,
-            first_line=diff.function_line(design.source.text),
+            first_line=diff.function_line(design.source.text, design.longest_launch or 0),
         )
+
+
+def _knobs(design: Design, trial: Trial) -> None:
+    """Those that had a part in it; or its steps, if it was written by hand."""
+    space = design.work.space
+    is_of_today = trial.knobs.keys() == space.knobs.keys() and space.accepts(trial.knobs)
+    idle = space.idle_knobs(trial.knobs) if is_of_today else set()
+    names = [name for name in trial.knobs if name not in idle]
+    text = "".join(f"{name} = {trial.knobs[name]}\n" for name in names) or design.schedule.to_python()
+    notes = (listing.Note(name.rpartition(".")[2], glossary.knob_meaning(name)) for name in names)
+    rows = {line: listing.Row(note=note) for line, note in enumerate(notes, 1) if note.meaning}
+    listing.listing(text, "python", key="winner-knobs", label="Knobs", height=260, rows=rows)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import streamlit as st
 
+from app.ui.widgets import with_meaning
+
 
 @dataclass(frozen=True)
 class Bar:
@@ -14,12 +16,13 @@ class Bar:
     value: str
     tone: str = "accent"  # a key of theme.LEVELS, or "accent", "muted" or "fault"
     detail: str = ""
+    meaning: str = ""  # of the label
 
 
 def bars(rows: Sequence[Bar], label: str) -> None:
     longest = max((row.amount for row in rows), default=0) or 1
     items = (
-        f'<li class="nt-{row.tone}"><span>{html.escape(row.label)} '
+        f'<li class="nt-{row.tone}"><span>{with_meaning(html.escape(row.label), row.meaning)} '
         f"<small>{html.escape(row.detail)}</small></span>"
         f'<div class="nt-bar"><i style="width: {row.amount / longest:.1%}"></i></div>'
         f"<b>{html.escape(row.value)}</b></li>"

@@ -31,9 +31,10 @@ def side_by_side(left: str, right: str, label: str, height: int = 480) -> None:
     )
 
 
-def function_line(source: str) -> int:
-    """The line of the comment above the first kernel; 1 for any text that has none."""
-    return max(source.count("\n", 0, max(source.find('extern "C" __global__'), 0)), 1)
+def function_line(source: str, launch: int = 0) -> int:
+    """The line of the comment above that launch's kernel; 1 for any text that has none."""
+    starts = [n for n, line in enumerate(source.split("\n")) if line.startswith('extern "C" __global__')]
+    return max([1, *starts[: launch + 1]])
 
 
 def new_lines(before: str, after: str) -> list[int]:

@@ -27,6 +27,7 @@ TERMS = {
     "pipeline": "A loop that loads later tiles into a ring of buffers while it computes on the present one.",
     "copy engine": "Hopper's TMA. It moves a whole tile between global and shared memory by itself.",
     "tensor core": "A unit in each multiprocessor that multiplies small matrices in one instruction.",
+    "pieces": "Three bfloat16 values whose sum is a float32. Tensor cores multiply them, with no loss.",
     "swizzle": "Shuffles the 16-byte pieces of a shared tile's rows, to spread a column over the banks.",
     "repair": "The factor that turns a sum under an earlier maximum into the sum under the present one.",
     "barrier": "A place where each thread waits for the rest of its block: __syncthreads().",
@@ -60,12 +61,13 @@ CODE_WORDS = {
     "swizzled": "swizzle",
     "repaired": "repair",
     "(wg)?mma": "tensor core",
+    r"\w+_pieces": "pieces",
     "tma": "copy engine",
     "vthread": "virtual thread",
 } | {word: word for word in ("unrolled", "vectorized", "persistent")}
 
 # In a contraction, m counts the result's rows, n its columns, and k the terms of a sum.
-KNOBS = {
+_KNOBS = {
     "partition": "Which stages are stored. The others on offer are estimated to be nearly as fast.",
     "block_m": "The rows of the result that one block computes.",
     "block_n": "The columns of the result that one block computes.",
@@ -76,28 +78,44 @@ KNOBS = {
     "lanes_m": "How many of a warp's lanes lie along the rows.",
     "warps_m": "How many warps share the rows of a block's tile.",
     "warps_n": "How many warps share the columns of a block's tile.",
+    "warps_k": "How many warps share the terms of one tile.",
+    "warps": "The warps of a block that multiply.",
     "warp_rows": "The rows of the result that one warp computes.",
     "k_groups": "How many groups of threads share the sum within a block.",
     "stages": "The buffers in the pipeline's ring. With 1, nothing is loaded ahead.",
     "min_blocks": "The blocks that an SM must hold, which caps the registers.",
     "blocks_per_sm": "The blocks that an SM should hold at once.",
-    "block_order": "How many rows of tiles neighbouring blocks span, so that they share data in L2.",
+    "block_order": "How many rows or columns of tiles neighbouring blocks span, to share data in L2.",
     "parts": "How many blocks share one reduction or scan. A further launch combines their results.",
     "pad": "Whether unaligned operands are first copied into aligned ones.",
     "path_m": "How the rows' operand reaches shared memory: as it lies, or transposed in one of three ways.",
     "path_n": "How the columns' operand reaches shared memory: as it lies, or transposed likewise.",
+    "pieces": "Whether float32 is cut into bfloat16 pieces, which the tensor cores can multiply.",
+    "cut": "Where operands are cut into pieces: both before the product, or one side in registers.",
+    "scales": "Whether a block reads its scales from global memory, or first copies them to shared memory.",
+    "slices": "In how many slices the columns are taken, so that their sums fit the registers.",
+    "keep_rows": "Whether a block keeps its rows' operand in shared memory, or loads it again and again.",
+    "width": "The pixels in one row of a block's box.",
+    "channels": "The channels of the image that a block loads at one time.",
+    "taps": "How much of a window is taken at one time: a filter's taps, or a convolution's axes of taps.",
+    "spacing": "How far apart a thread's outputs lie, so that neighbouring lanes read neighbours.",
+    "panel": "The bytes in one swizzled row of a tile of filters.",
     "instruction": "The tensor cores' instruction: mma is a warp's, and wgmma is four warps' together.",
     "load": "Who loads the tiles: the threads, the copy engine, or that engine driven by a warp of its own.",
     "store": "How the result leaves: straight from registers, through shared memory, or by the copy engine.",
-    "store_parts": "In how many pieces the result passes through shared memory.",
+    "store_parts": "In how many parts the result passes through shared memory.",
     "persistent": "Whether a few blocks stay and work through all the tiles.",
-    "rows_first": "Whether the longest rows of all batches start first, or one batch after another.",
     "threads": "The threads of a block.",
     "lanes": "The threads that share one row.",
     "rows": "The rows that are taken together.",
-    "steps": "The steps of a recurrence that one thread takes in a row.",
+    "steps": "The steps of a recurrence that a thread takes in a row, or a warp's groups of 16 pixels.",
     "vector": "The neighbouring elements that a thread moves in one access.",
     "unroll": "The iterations that are written out side by side.",
     "tile_read": "A transposed tile's extent along the axis in which it is read.",
     "tile_written": "A transposed tile's extent along the axis in which it is written.",
 }
+
+
+def knob_meaning(name: str) -> str:
+    """Its name may begin with that of its launch. Empty for a knob that only another release has."""
+    return _KNOBS.get(name.rpartition(".")[2], "")

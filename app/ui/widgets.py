@@ -214,6 +214,11 @@ def _explain(match: re.Match[str]) -> str:
     term = next((spelling for spelling in spellings if spelling in TERMS), None)
     if term is None:
         return match[0]
-    level = f" nt-level nt-{_LEVEL_OF_TERM[term]}" if term in _LEVEL_OF_TERM else ""
-    meaning = html.escape(TERMS[term])
-    return f'<span class="nt-term{level}" tabindex="0" data-meaning="{meaning}">{match["shown"]}</span>'
+    return with_meaning(match["shown"], TERMS[term], _LEVEL_OF_TERM.get(term))
+
+
+def with_meaning(markup: str, meaning: str, level: str | None = None) -> str:
+    """HTML that shows its meaning, if it has one, when the pointer rests on it."""
+    classes = f"nt-term nt-level nt-{level}" if level else "nt-term"
+    opening = f'<span class="{classes}" tabindex="0" data-meaning="{html.escape(meaning)}">'
+    return f"{opening}{markup}</span>" if meaning else markup

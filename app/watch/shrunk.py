@@ -15,8 +15,10 @@ def summary(small: Miniature) -> None:
     sizes = ", ".join(
         f"{name} = {new}" if name else f"{new} in place of {old}" for name, old, new in small.sizes
     )
+    kept = {step.primitive for step in small.schedule.trace}
     lost = sorted({old.primitive for old, new in small.steps if new is None})
-    steps = f"without {' and '.join(lost)}" if lost else "with the same steps"
+    named = (f"some {primitive} steps" if primitive in kept else primitive for primitive in lost)
+    steps = f"without {' and '.join(named)}" if lost else "with the same steps"
     shrunk = f"Shrunk to {sizes}" if sizes else "Shrunk to smaller tiles"
     widgets.note(f"{shrunk}, {steps}, and run in the [[emulator]].")
     with st.popover("What was shrunk", width="content"):

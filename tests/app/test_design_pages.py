@@ -164,9 +164,9 @@ def test_steps_by_controls_and_knobs_with_undo(visit):
     expect(visitor.press("Undo").listing("Loop nest")).not_to_contain_text("threadIdx.x")
     expect(visitor.press("Redo").listing("Loop nest")).to_contain_text("i_inner in range(8):  # threadIdx.x")
 
-    visitor.tab("Knobs").page.get_by_role("slider").last.press("ArrowRight")
-    visitor.page.get_by_role("slider").last.press("ArrowLeft")
+    visitor.tab("Knobs").page.get_by_role("slider", name="block_m").press("ArrowRight")
     expect(visitor.page).to_have_url(re.compile("knobs="))
+    assert dict(visitor.work.knobs)["block_m"] == 32
     visitor.settle().screenshot("knobs")
     expect(text_of(visitor)).not_to_contain_text("replaces your steps")
 

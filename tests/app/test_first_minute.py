@@ -77,7 +77,7 @@ def test_a_step_s_group_follows_from_what_becomes_of_its_loops_and_not_from_thei
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["attention", "column_sum", "gemm_bf16", "layernorm"])
+@pytest.mark.parametrize("name", ["attention", "column_sum", "gemm", "gemm_bf16", "layernorm"])
 def test_each_step_is_in_one_group_and_shows_its_loops(name):
     design = design_of(Work(SAMPLES[name], "h100"))
     trace, found = design.schedule.trace, groups(design.schedule)
@@ -139,7 +139,7 @@ def test_a_first_visit_sees_the_tiles_and_a_short_schedule_that_explains_itself(
 
 
 def test_a_long_schedule_opens_folded_and_a_typed_one_folds_too(visit):
-    visitor = visit("schedule", STOCK)
+    visitor = visit("schedule", replace(STOCK, disable=("pieces",)))
     outline, stage = visitor.listing("Outline"), visitor.button("stage operands")
     expect(outline.locator(".noted").filter(visible=True)).to_have_count(0)
     visitor.screenshot("outline")

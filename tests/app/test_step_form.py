@@ -14,7 +14,10 @@ INLINED = 's["E"].compute_inline()\n'
 SUBJECTS = [
     (PRODUCT, ""),
     (PRODUCT, TILED_PRODUCT),
+    (PRODUCT.replace("float32", "int8"), ""),
+    ("X: float32[4, 16]\ns: float32[4]\nP[b] += X[b, k]\ny[()] += P[b] * s[b]", ""),
     (SOFTMAX, INLINED),
+    ("X: float32[4, 16]\nc: float32[4]\nS[i] += (X[i, j] - c[i]) ** 2", ""),
     (PRODUCT.replace("* B[k, j]", "* B[k, j] * 2"), ""),
     ("X: float32[8, 64]\na[i] += X[i, k]\nb[i] += X[i, k]\ny[i] = a[i] - b[i]\n", ""),
     (PRODUCT, 's["C"].split("i", factor=4)\n'),

@@ -36,11 +36,14 @@ def marked_by(visitor, listing, text):
 
 
 def test_the_thread_that_computes_an_element_is_told_from_its_copier(visit):
-    visitor = visit("see", SAMPLES["attention_causal"])
+    steps = design_of(SAMPLES["attention_causal"]).schedule.to_python()
+    by_threads = steps.replace('s["O"].bulk_copy(', 's["O"].cooperate(')
+    visitor = visit("see", replace(SAMPLES["attention_causal"], schedule=by_threads))
     expect(visitor.main).to_contain_text("O[1, 6, 1638, 51] is computed by thread 217 (warp 6, lane 25)")
     expect(visitor.main).to_contain_text("Then thread 102 (warp 3, lane 6) only copies the element")
     expect(picture(visitor, "Thread 217")).to_be_visible()
     expect(picture(visitor, "V[1, 6, 0…1638, 51]")).to_be_visible()
+    expect(picture(visitor, "Q[1, 6, 1638, 0…127]: 128 elements")).to_be_visible()
     visitor.screenshot("true-attention")
     visitor.tab("Step through").choose("Reduction", "4. Multiply").screenshot("true-attention-steps")
     expect(picture(visitor, "now V[1, 6, 0…127, 0…127]")).to_be_visible()
