@@ -32,6 +32,11 @@ def default_estimate(program: Program, target: Target = TARGET) -> Estimate:
     return estimate(lower(default_schedule(program.outputs, target), program.args, target).module, target)
 
 
+def has_one_main_launch(default: Estimate) -> bool:
+    """Beside those that cut operands into pieces."""
+    return sum("_pieces" not in launch.name for launch in default.launches) == 1
+
+
 def is_plain(program: Program) -> bool:
     """Without updates in place, scatters, recurrences, ranks and bounds from data, which have few moves."""
     has_effects = any(x.old or x.carried or isinstance(x, Scatter) for x in program.stages)
@@ -59,7 +64,7 @@ def main(names: list[str]) -> int:
         program = frontends.parse(sample.text)
         if not (names or is_plain(program)):
             continue
-        if len((default := default_estimate(program)).launches) != 1 and not names:
+        if not has_one_main_launch(default := default_estimate(program)) and not names:
             continue
         path = list(islice(following(program), MOST_MOVES))
         shares = [default.time_us / advice.estimated_us for advice, _ in path]

@@ -4,7 +4,11 @@ python benchmarks/fuzz_gpu.py general --count 1000
 python benchmarks/fuzz_gpu.py several_outputs --count 300
 python benchmarks/fuzz_gpu.py tensor_cores --count 400
 python benchmarks/fuzz_gpu.py attention --count 100
+python benchmarks/fuzz_gpu.py quantized --count 300
+python benchmarks/fuzz_gpu.py attention_gradients --count 100
 python benchmarks/fuzz_gpu.py extreme --count 400
+python benchmarks/fuzz_gpu.py convolutions --count 200
+python benchmarks/fuzz_gpu.py pieces --count 300
 compute-sanitizer --tool racecheck python benchmarks/fuzz_gpu.py samples --in-process
 
 Parallel processes draw, lower and compile. One more launches, and is replaced if a kernel ruins it. With

@@ -31,7 +31,8 @@ from torch.utils import _pytree as pytree
 
 import nautilus as nt
 from nautilus import reference
-from nautilus.frontends.torch import decompositions, translate
+from nautilus.frontends.torch import decompositions
+from nautilus.frontends.torch.graph import Importer, is_tensor
 from nautilus.ir import dtypes
 from nautilus.ir.tensor import Program
 
@@ -121,16 +122,17 @@ def translated(function: Callable[..., Any], run: Callable[..., Any]) -> Callabl
         returned = graph.graph.output_node().args[0]
         if not any(returned):
             return make_boxed_func(graph)
-        made = translate(graph)
+        placeholders, outputs = graph.graph.find_nodes(op="placeholder"), list(filter(None, returned))
+        constants = {node: getattr(graph, node.target) for node in graph.graph.nodes if node.op == "get_attr"}
+        names = {node: node.name for node in (*placeholders, *constants) if is_tensor(node)}
+        program, inputs = Importer(list(graph.graph.nodes)).program(names, outputs, {})
 
-        def call(given: list[Any]) -> list[Any]:
-            results = run(made.program, [given[x] if isinstance(x, int) else x for x in made.inputs])
-            return [
-                node and torch.tensor(np.asarray(results[at], float)).to(node.meta["val"].dtype)
-                for node, at in zip(returned, made.outputs, strict=True)
-            ]
+        def call(*given: Any) -> list[Any]:
+            values = constants | dict(zip(placeholders, given, strict=True))
+            results = (torch.tensor(np.asarray(x, float)) for x in run(program, [values[x] for x in inputs]))
+            return [node and next(results).to(node.meta["val"].dtype) for node in returned]
 
-        return make_boxed_func(lambda *given: call(list(given)))
+        return make_boxed_func(call)
 
     return aot_function(function, compiler, decompositions=decompositions())
 

@@ -17,6 +17,7 @@ from app import recordings
 from app.lessons import lessons
 from app.recordings import RecordedKernel
 from nautilus import codegen, frontends, runtime, tuning
+from nautilus.auto import Options
 from nautilus.course import Experiment
 from nautilus.errors import CheckError, DeviceError, NautilusError
 from nautilus.frontends.gallery import samples
@@ -106,7 +107,9 @@ def broken_steps(target: Target, recorded: dict[str, RecordedKernel]) -> list[st
 def record_run(name: str, target: Target, trials: int, seconds: float) -> tuple[bytes, float | None]:
     sample, sizes, strategy = RUNS[name]
     program = frontends.parse(next(each.text for each in samples() if each.name == sample), **sizes)
-    problem = tuning.pose(program, target, title=sample)
+    problem = tuning.pose(
+        program, target, Options(disable=["pieces"]), sample
+    )  # the pages explain one rule's knobs
     with tempfile.TemporaryDirectory() as home:  # an empty store, so that no earlier run helps
         store = tuning.Store(home)
         run = tuning.create(store, problem, tuning.Plan(trials, seconds, strategy=strategy))

@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' kernels
 from nautilus import codegen, runtime
 from nautilus.errors import NautilusError
 from nautilus.target import cuda
-from tests.emulate.specimens import RECORDING, SPECIMENS, Specimen
+from tests.emulate.specimens import RECORDING, SPECIMENS, Specimen, recorded
 
 
 def on_gpu(specimen: Specimen) -> Any:
@@ -25,7 +25,7 @@ def on_gpu(specimen: Specimen) -> Any:
     arrays = [runtime.DeviceArray.upload(array) for array in (*specimen.inputs, specimen.blank())]
     executable = runtime.Executable(cubin, runtime.plan(specimen.module, source.symbols))
     executable.launch([array.pointer for array in arrays])
-    return arrays[-1].download().astype(np.float32)
+    return recorded(arrays[-1].download())
 
 
 def main() -> int:

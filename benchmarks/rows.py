@@ -14,8 +14,13 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+import nautilus as nt
+from nautilus.ir.tensor import Program
+from nautilus.target import Target
+
 Function = Callable[..., Any]
 FOLDERS = Path(__file__).parents[1] / "sample_ops", Path(__file__).with_name("operators")
+BY_FMA = "--disable=pieces"
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Row:
     timed_at: dict[str, int] = field(default_factory=dict)  # dynamic sizes; tuning takes the typical ones
     prepare: Function | None = None  # changes random inputs in place, where the operator needs more of them
     least_bytes: Function | None = None  # from the inputs, where their values decide it
+    copies: int = 1  # of the inputs, taken in turn, so that L2 keeps no more than it would in a model
+    is_in_pieces: bool = False  # it is a float32 row again, with the tensor cores allowed
 
     @property
     def path(self) -> Path:
@@ -43,11 +50,19 @@ class Row:
         if list(self.sizes) == ["M", "N", "K"] and len(set(self.sizes.values())) == 1:
             sizes = [f"{self.sizes['M']}³"]
         timed = (f"at {name}={size}" for name, size in self.timed_at.items())
-        return " ".join([self.operator, *sizes, *timed, *self.flags])
+        flags = (flag for flag in self.flags if flag != BY_FMA)
+        return " ".join([self.operator, *sizes, *timed, *flags, *["in pieces"] * self.is_in_pieces])
 
     @property
     def is_compiled(self) -> bool:
         return self.peer in ("torch.compile", "FlexAttention")
+
+    def untuned(self, program: Program, target: Target | None = None) -> nt.Schedule:
+        disabled = [flag.removeprefix("--disable=") for flag in self.flags if flag.startswith("--disable=")]
+        return nt.default_schedule(program.outputs, target, tf32="--tf32" in self.flags, disable=disabled)
+
+    def timed_sizes(self, program: Program) -> list[int]:
+        return [self.timed_at.get(size.name, size.typical) for size in program.dynamic]
 
     def peer_function(self) -> Function | None:
         return torch.compile(self.eager, dynamic=False) if self.is_compiled and self.eager else self.eager
@@ -64,7 +79,12 @@ def product(operator: str, must: float, aim: float, sizes: dict[str, int], *flag
     plain = operator == "gemm" and not flags
     peer = "cuBLAS TF32" if "--tf32" in flags else "cuBLAS"
     group = "float32" if plain else "tensor core"
+    flags += (BY_FMA,) * plain
     return Row(group, operator, peer, torch.mm, must, aim, sizes, flags, np.matmul if plain else None)
+
+
+def in_pieces(operator: str, peer: str, eager: Function, must: float, aim: float, **sizes: int) -> Row:
+    return Row("vendor", operator, peer, eager, must, aim, sizes, is_in_pieces=True)
 
 
 def turned(x: Any) -> Any:
@@ -181,6 +201,17 @@ def sparse_product(start: Any, column: Any, value: Any, x: Any) -> Function:
     return partial(torch.mv, torch.sparse_csr_tensor(start, column, value, (len(x), len(x))), x)
 
 
+def scaled_product(a: Any, b: Any, row_scale: Any, column_scale: Any) -> Any:
+    return torch._scaled_mm(a, b.T, row_scale[:, None], column_scale[None], out_dtype=torch.bfloat16)
+
+
+def product_with_nibbles(x: Any, weights: Any, scale: Any, zero: Any) -> Function:
+    """PyTorch has the first weight in a byte's upper half, and computes (weight - 8) * scale + offset."""
+    packed = torch._convert_weight_to_int4pack(weights << 4 | weights >> 4, 8)
+    groups = torch.stack([scale.T, ((8 - zero.to(scale.dtype)) * scale).T], -1).contiguous()
+    return partial(torch._weight_int4pack_mm, x, packed, 128, groups)
+
+
 def even_rows(start: Any, column: Any, value: Any, x: Any) -> None:
     start.copy_(torch.arange(len(start)) * (len(column) // len(x)))
     column.copy_(column.random_(len(x)).view(len(x), -1).sort().values.ravel())
@@ -197,6 +228,23 @@ def bytes_of_pages_in_use(queries: Any, keys: Any, values: Any, page: Any, lengt
     return 2 * (pages * keys[0].nbytes + queries.nbytes)
 
 
+def cudnn_forward(queries: Any, keys: Any, values: Any) -> Any:
+    heads = (x[None] for x in (queries, keys, values))
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(*heads, None, True, 0.0, True)
+
+
+def after_a_forward_pass(queries: Any, keys: Any, values: Any, result: Any, log_total: Any, _: Any) -> None:
+    for saved, found in zip((result, log_total), cudnn_forward(queries, keys, values), strict=False):
+        saved.copy_(found.view_as(saved))
+
+
+def cudnn_backward(queries: Any, keys: Any, values: Any, _: Any, __: Any, gradient: Any) -> Function:
+    result, log_total, *lengths, seed, offset, _ = cudnn_forward(queries, keys, values)
+    heads = (x[None] for x in (gradient, queries, keys, values))
+    backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
+    return partial(backward, *heads, result, log_total, seed, offset, None, *lengths, 0.0, True)
+
+
 WORDS = 128256
 COMPILED = "torch.compile"
 LONG_SEQUENCE = {"B": 1, "T": 16384, "WINDOW": 16384}
@@ -211,8 +259,8 @@ ROWS = [
     product("gemm", 0.95, 1.02, shape(8192)),
     product("gemm", 0.9, 1.02, shape(4093, 4091, 4099)),
     product("gemm", 0.9, 1.3, shape(64, 64, 65536)),
-    Row("float32", "batched_gemm", "cuBLAS", torch.bmm, 0.9, 1.0, numpy=np.matmul),
-    Row("float32", "conv2d", "cuDNN", convolve, 0.65, 0.8),
+    Row("float32", "batched_gemm", "cuBLAS", torch.bmm, 0.9, 1.0, flags=(BY_FMA,), numpy=np.matmul),
+    Row("float32", "conv2d", "cuDNN", convolve, 0.65, 0.8, flags=(BY_FMA,)),
     Row("no library", "min_plus", COMPILED, lambda a, b: (a[:, :, None] + b[None]).amin(1), 4, 7),
     Row("no library", "l1_distance", COMPILED, lambda x, y: (x[:, None] - y[None]).abs().sum(2), 4, 7),
     Row("memory", "gemv", "cuBLAS", torch.mv, 0.95, 1.03, numpy=np.matmul),
@@ -225,8 +273,9 @@ ROWS = [
     Row("memory", "depthwise", "PyTorch", convolve_depthwise, 2, 3.3),
     *(
         Row("others", operator, "roofline", None, 0.6, 0.9)
-        for operator in ("rms_norm", "cross_entropy", "embedding", "max_pool", "edge_blur", "gram")
+        for operator in ("rms_norm", "cross_entropy", "embedding", "max_pool", "edge_blur")
     ),
+    Row("others", "gram", "roofline", None, 0.6, 0.9, flags=(BY_FMA,)),
     product("gemm_bf16", 0.95, 1.08, shape(1024)),
     product("gemm_bf16", 0.95, 1.08, shape(2048)),
     product("gemm_bf16", 0.95, 1.05, shape(4096)),
@@ -244,6 +293,18 @@ ROWS = [
     Flex("attention", "attention_softcap", "FlexAttention", None, 1.1, 2, score=soft_cap),
     Flex("attention", "attention_alibi", "FlexAttention", None, 1.1, 1.5, score=alibi),
     Row("attention", "attention", "cuDNN", cudnn_attention(False), 0.85, 1.0, DECODING),
+    in_pieces("gemm", "cuBLAS", torch.mm, 1.3, 1.6, **shape(1024)),
+    in_pieces("gemm", "cuBLAS", torch.mm, 1.9, 2.4, **shape(2048)),
+    *(
+        in_pieces("gemm", "cuBLAS", torch.mm, 2.1, 2.7, **sizes)
+        for sizes in (shape(4096), shape(8192), shape(4093, 4091, 4099))
+    ),
+    in_pieces("batched_gemm", "cuBLAS", torch.bmm, 1.2, 1.8),
+    in_pieces("conv2d", "cuDNN", convolve, 0.95, 1.3),
+    Row("vendor", "n_body", "roofline", None, 0.49, 0.74, flags=(BY_FMA,)),  # 30 and 45 TFLOP/s, at 20 a pair
+    Row("vendor", "gemm_fp8", "_scaled_mm", scaled_product, 0.9, 1.1),
+    Row("vendor", "gemm_int8", "_int_mm", lambda a, b, *_: torch._int_mm(a, b.T), 1.05, 1.5),
+    Converted("vendor", "gemm_int4_weights", "_weight_int4pack_mm", product_with_nibbles, 2, 4, copies=5),
     Row("graph", "swiglu", COMPILED, gated, 0.98, 1.08),
     Row("graph", "attention_viewed", "cuDNN", attend_with_heads_merged, 0.95, 1.05),
     *(
@@ -288,5 +349,8 @@ ROWS = [
         0.85,
         prepare=own_pages,
         least_bytes=bytes_of_pages_in_use,
+    ),
+    Converted(
+        "vendor", "attention_backward", "cuDNN", cudnn_backward, 0.65, 0.9, prepare=after_a_forward_pass
     ),
 ]

@@ -41,6 +41,7 @@ from nautilus.schedule import Schedule
 
 Result = dict[str, Any]
 COUNTED_TRIALS, EARLY_TRIALS = 256, 64
+HOST_BURSTS, HOST_CALLS = 5, 12
 
 
 def run_tuner(row: Row, home: Path, trials: int) -> int:
@@ -80,7 +81,8 @@ def tune(row: Row, program: Program, trials: int, keep: Path | None) -> tuple[Sc
 def random_input(tensor: Tensor) -> torch.Tensor:
     dtype = getattr(torch, tensor.dtype)
     if dtype.is_floating_point:
-        return torch.randn(tensor.shape, device="cuda", dtype=dtype)
+        drawn = torch.float32 if tensor.dtype in dtypes.FLOAT8 else dtype  # randn has no float8
+        return torch.randn(tensor.shape, device="cuda", dtype=drawn).to(dtype)
     return torch.randint(0, 32000, tensor.shape, device="cuda").to(dtype)
 
 
@@ -111,54 +113,82 @@ def host_us(launch: Callable[[], object], calls: int) -> float:
     return float(np.median(samples)) * 1e6
 
 
-def measure(row: Row, trials: int, keep: Path | None) -> Result:
-    tf32 = "--tf32" in row.flags
-    torch.backends.cuda.matmul.allow_tf32 = tf32
-    program = frontends.read_program(row.path, row.sizes)
-    timed = program.at([row.timed_at.get(size.name, size.typical) for size in program.dynamic])
-    inputs = [random_input(tensor) for tensor in timed.inputs]
-    if row.prepare:
-        row.prepare(*inputs)
-    on_host = [to_numpy(array) for array in inputs]
-    with ThreadPoolExecutor(1) as meanwhile:
-        expectations = meanwhile.submit(reference.expect, timed, on_host, tf32=tf32)
-        schedule, result = tune(row, program, trials, keep)
+def in_rotation(calls: list[Any]) -> Callable[[], object]:
+    """Each call is the next of these."""
+    turns = itertools.cycle(calls)
+    return lambda: next(turns)()
 
-    kernel = nt.build(schedule, program.args)
-    outputs = [poisoned(tensor) for tensor in timed.outputs]
-    ours = partial(kernel, *inputs, *outputs)
-    ours()
-    arrays = dict(zip(timed.args, [*inputs, *outputs], strict=True))
-    check([arrays[tensor] for tensor in timed.results], expectations.result())
 
-    work = analysis.workload(timed)
-    if row.least_bytes:  # the count of operations would be a guess, and such rows are bound by memory
-        result |= {"bytes": (least := row.least_bytes(*inputs))}
-        floor_us = least / kernel.target.dram_gb_per_s / 1e3
-    else:
-        result |= {"flops": work.flops, "bytes": work.least_bytes}
-        floor_us = work.roofline(kernel.target).floor_us
-    in_turn = itertools.cycle([[*inputs, *outputs], [*inputs, *map(torch.empty_like, outputs)]])
-    result["host_us"] = host_us(lambda: kernel(*next(in_turn)), 60)
-    if peer := row.peer_call(inputs):
-        peer()
-        result["us"], result["peer_us"] = (t.median_us for t in runtime.time_us(ours, peer, rounds=15))
-    else:
-        result["us"], result["peer_us"] = runtime.time_us(ours)[0].median_us, floor_us
-    if row.eager and row.is_compiled:
-        result["eager_us"] = runtime.time_us(partial(row.eager, *inputs), rounds=3)[0].median_us
-    elif row.eager:
-        result["eager_us"] = result["peer_us"]
-    if row.numpy:
-        result["numpy_us"] = host_us(partial(row.numpy, *on_host), 1 if result["us"] > 50 else 9)
-    result |= {"group": row.group, "peer": row.peer, "must": row.must, "aim": row.aim}
-    return result | {"dram_gb_per_s": kernel.target.dram_gb_per_s}
+class Entry:
+    """A row's kernel, built and checked, with its data and its peer."""
+
+    def __init__(self, row: Row, trials: int, keep: Path | None) -> None:
+        self.row, tf32 = row, "--tf32" in row.flags
+        program = frontends.read_program(row.path, row.sizes)
+        self.timed = timed = program.at(row.timed_sizes(program))
+        self.inputs = inputs = [random_input(tensor) for tensor in timed.inputs]
+        if row.prepare:
+            row.prepare(*inputs)
+        self.on_host = [to_numpy(array) for array in inputs]
+        self.kernel = self.default = nt.build(row.untuned(program), program.args)
+        self.facts: Result = {"gpu": torch.cuda.get_device_name(), "trials": 0}
+        with ThreadPoolExecutor(1) as meanwhile:
+            expectations = meanwhile.submit(reference.expect, timed, self.on_host, tf32=tf32)
+            if trials:
+                schedule, self.facts = tune(row, program, trials, keep)
+                self.kernel = nt.build(schedule, program.args)
+        self.outputs = [poisoned(tensor) for tensor in timed.outputs]
+        self.kernel(*inputs, *self.outputs)
+        arrays = dict(zip(timed.args, [*inputs, *self.outputs], strict=True))
+        check([arrays[tensor] for tensor in timed.results], expectations.result())
+
+        self.copies = [inputs, *([x.clone() for x in inputs] for _ in range(row.copies - 1))]
+        torch.backends.cuda.matmul.allow_tf32 = tf32
+        self.peers = list(filter(None, map(row.peer_call, self.copies)))
+        for peer in self.peers:
+            peer()
+
+    def calls_of(self, kernel: nt.Kernel) -> Callable[[], object]:
+        return in_rotation([partial(kernel, *own, *self.outputs) for own in self.copies])
+
+    def work(self) -> tuple[Result, float]:
+        """With its floor."""
+        target, row = self.kernel.target, self.row
+        if row.least_bytes:  # the count of operations would be a guess, and such rows are bound by memory
+            return {"bytes": (least := row.least_bytes(*self.inputs))}, least / target.dram_gb_per_s / 1e3
+        work = analysis.workload(self.timed)
+        floor_us = work.roofline(target, pieces="--disable=pieces" not in row.flags).floor_us
+        return {"flops": work.flops, "bytes": work.least_bytes}, floor_us
+
+    def measure(self) -> Result:
+        row, inputs, ours, (work, floor_us) = self.row, self.inputs, self.calls_of(self.kernel), self.work()
+        result = self.facts | work
+        torch.backends.cuda.matmul.allow_tf32 = "--tf32" in row.flags
+        if self.peers:
+            timings = runtime.time_us(ours, in_rotation(self.peers), rounds=15)
+            result["us"], result["peer_us"] = (timing.median_us for timing in timings)
+        else:
+            result["us"], result["peer_us"] = runtime.time_us(ours)[0].median_us, floor_us
+        if self.default is not self.kernel:
+            tuned, default = runtime.time_us(ours, self.calls_of(self.default))
+            result["default_us"] = result["us"] * default.median_us / tuned.median_us
+        spare = [torch.empty_like(x) for x in self.outputs]
+        in_turn = in_rotation([partial(self.kernel, *inputs, *own) for own in (self.outputs, spare)])
+        result["host_us"] = float(np.median([host_us(in_turn, HOST_CALLS) for _ in range(HOST_BURSTS)]))
+        if row.eager and row.is_compiled:
+            result["eager_us"] = runtime.time_us(partial(row.eager, *inputs), rounds=3)[0].median_us
+        elif row.eager:
+            result["eager_us"] = result["peer_us"]
+        if row.numpy:
+            result["numpy_us"] = host_us(partial(row.numpy, *self.on_host), 1 if result["us"] > 50 else 9)
+        result |= {"group": row.group, "peer": row.peer, "must": row.must, "aim": row.aim}
+        return result | {"dram_gb_per_s": self.kernel.target.dram_gb_per_s}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help="groups, operators or rows; by default all that are missing")
-    parser.add_argument("--trials", type=int, default=COUNTED_TRIALS)
+    parser.add_argument("--trials", type=int, default=COUNTED_TRIALS, help="0 times the default schedule")
     parser.add_argument("--results", type=Path, default=report.RESULTS)
     parser.add_argument("--keep-runs", type=Path, help="a folder for each row's run file")
     options = parser.parse_args()
@@ -169,7 +199,7 @@ def main() -> None:
     for row in named if options.names else [row for row in ROWS if row.name not in results]:
         began = time.monotonic()
         try:
-            results[row.name] = result = measure(row, options.trials, options.keep_runs)
+            results[row.name] = result = Entry(row, options.trials, options.keep_runs).measure()
         except nt.NautilusError as error:
             print(f"{row.name}: {error}", flush=True)
             continue
@@ -178,8 +208,8 @@ def main() -> None:
         figures = (
             f"{result['us']:.1f} µs, {result['peer_us'] / result['us']:.3f} of {row.peer} (must {row.must})"
         )
-        seconds = f"tuned in {result['tuning_s']:.0f} of {time.monotonic() - began:.0f} s"
-        print(f"{row.name}: {figures}, {seconds};", *result["knobs"].values(), flush=True)
+        knobs = result.get("knobs", {}).values()
+        print(f"{row.name}: {figures}, in {time.monotonic() - began:.0f} s;", *knobs, flush=True)
         torch.cuda.empty_cache()
     if options.results == report.RESULTS:
         report.write()
