@@ -1,6 +1,6 @@
 """The lowering, from top to bottom.
 
-Schedule    place, approximate, contract (FMAs)
+Schedule    place, approximate, contract (FMAs), reduce_strength
 Tile IR     make_tiles, find_barriers
 Thread IR   make_threads with emit_pipeline, unroll_register_loops, name_addresses, name_values
 """
