@@ -168,6 +168,15 @@ def _ends_of(atom: Atom) -> tuple[Index, ...]:
     return index(atom.lo), index(atom.hi)
 
 
+def lower_bound(value: Index) -> int:
+    """Closer than `value.lo` where a size meets its own rounding, since `x // n * n >= x - (n - 1)`."""
+    plain = value
+    for atom, weight in value.terms:
+        if isinstance(atom, Quotient) and weight > 0 and weight % atom.divisor == 0:
+            plain += (atom.operand - (atom.divisor - 1)) * (weight // atom.divisor) - atom * weight
+    return max(value.lo, plain.lo)
+
+
 def is_extent(value: Index) -> bool:
     """Whether it follows from sizes and constants alone."""
     return not value.vars and not value.children

@@ -130,6 +130,19 @@ def test_a_dynamic_product_keeps_tma_and_the_tensor_cores():
     assert "wgmma" in source and "cp.async.bulk.tensor" in source
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("terms", "part"), [("range(i + 1)", "rows"), ("range(j, N)", "columns")])
+def test_a_triangular_product_of_dynamic_size_reads_its_padded_copies(dtype, terms, part):
+    kernel = kernel_of(
+        f"N = dynamic(2048, max=4096)\nA: {dtype}[N, N]\nB: {dtype}[N, N]\nC: float32[N, N]\n"
+        f"C[i, j] = sum(A[i, k] * B[k, j] for k in {terms})"
+    )
+    assert "wgmma" in kernel.source
+    a, b = np.random.default_rng(0).integers(-3, 4, (2, 70, 70))
+    expected = np.tril(a) @ b if part == "rows" else a @ np.tril(b)
+    assert np.array_equal(kernel.emulate(a.astype(dtype), b.astype(dtype)), expected)
+
+
 def product_in_bands(rows, columns):
     program = nt.parse(
         f"M = {rows}\nN = {columns}\nA: float16[M, 32]\nB: float16[32, N]\nC: float16[M, N]\n"

@@ -34,10 +34,14 @@ def product(draws, work):
     mask = draws.choice(
         [""] * 6 + [" if k <= i", " if k > j", " if k < K - 3", " if k < at[i]", " if w[k] > 0"]
     )
-    rows = draws.choice(_SIDES)
+
+    def size(choices, may_be_dynamic=True):
+        value = draws.choice(choices)
+        return f"dynamic({value}, max={value + 70})" if draws.random() < 0.25 and may_be_dynamic else value
+
     lines = [
-        f"M = dynamic({rows}, max=200)" if draws.random() < 0.15 and "%" not in right else f"M = {rows}",
-        f"BATCH, N, K = {draws.choice([1, 1, 3])}, {draws.choice(_SIDES)}, {draws.choice(_DEPTHS)}",
+        f"M = {size(_SIDES, '%' not in right)}\nN = {size(_SIDES)}\nK = {size(_DEPTHS)}",
+        f"BATCH = {draws.choice([1, 1, 3])}",
         f"A: {first}[BATCH, M, K]\nU: {first}[K, M]\nV: {first}[M, (K + 1) // 2, 2]",
         f"B: {second}[K, N]\nT: {second}[N, K]",
         "w: float32[K]\nat: int32[M]\nbias: float32[N]\nC: float32[BATCH, M, N]",

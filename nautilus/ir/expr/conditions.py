@@ -9,9 +9,9 @@ from nautilus.ir import dtypes
 from nautilus.ir.expr.nodes import TRUE, Carried, Load, Op, Put, Reduce, const, constant_value, loads, op
 from nautilus.ir.expr.operators import FUNCTIONS, ROUNDINGS
 from nautilus.ir.expr.traversal import walk
-from nautilus.ir.index import Computed, Index, IndexLike, Quotient, Var, index, unfuse
+from nautilus.ir.index import Computed, Index, IndexLike, Var, index, unfuse
 from nautilus.ir.node import Expr
-from nautilus.ir.sizes import ends
+from nautilus.ir.sizes import ends, lower_bound
 
 _MOST_PATHS = 8
 _WITH_SLOW_PATHS = (
@@ -63,16 +63,7 @@ def holds_within(condition: Expr, edge: Index) -> bool:
     shared = ((own, weights[atom]) for atom, own in gap.terms if atom.vars and own * weights.get(atom, 0) > 0)
     own, other = map(abs, next(shared, (1, 1)))
     # The gap is a whole number, so it is enough that it lies above -1.
-    margin = (gap + 1) * other - 1 - edge * own
-    return max(margin.lo, _without_quotients(margin).lo) >= 0
-
-
-def _without_quotients(value: Index) -> Index:
-    """A lower bound, from `x // n * n >= x - (n - 1)`."""
-    for atom, weight in value.terms:
-        if isinstance(atom, Quotient) and weight > 0 and weight % atom.divisor == 0:
-            value += (atom.operand - (atom.divisor - 1)) * (weight // atom.divisor) - atom * weight
-    return value
+    return lower_bound((gap + 1) * other - 1 - edge * own) >= 0
 
 
 def data_slack(condition: Expr) -> Index | None:

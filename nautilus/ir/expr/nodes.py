@@ -15,7 +15,7 @@ from nautilus.ir.expr.sharing import text_with_names
 from nautilus.ir.expr.traversal import as_index, walk
 from nautilus.ir.index import Index, Symbolic, Var, greatest, index, least
 from nautilus.ir.node import Expr
-from nautilus.ir.sizes import by_size, ends, is_extent
+from nautilus.ir.sizes import by_size, ends, is_extent, lower_bound
 
 _MOST_FOLDED_ATOMS = 100  # indices share nothing, so folding a chain of hash steps would blow up
 
@@ -300,7 +300,7 @@ def _reach(value: Index) -> tuple[int, int]:
     if not value.is_dynamic:
         return value.lo, value.hi
     low, high = ends(value)
-    return max(low.lo, value.lo), min(high.hi, value.hi)
+    return max(lower_bound(low), value.lo), min(-lower_bound(-high), value.hi)
 
 
 def is_small(value: Index) -> bool:
