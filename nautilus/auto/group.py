@@ -8,6 +8,7 @@ from typing import Any
 
 from nautilus.auto.options import Options
 from nautilus.graph.patterns.member import Member
+from nautilus.graph.patterns.passes import Unit
 from nautilus.schedule.safety import Safety
 from nautilus.target import Target
 
@@ -24,6 +25,7 @@ class Group:
     options: Options
     safety: Safety
     companions: tuple[Member, ...] = ()  # other outputs that the launch stores
+    unit: Unit | None = None  # that must compute its scores, since another pass computes them too
 
     @property
     def members(self) -> tuple[Member, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nautilus.auto.group import Group
@@ -26,6 +26,7 @@ from nautilus.graph.patterns.chain_finder import find_endings
 from nautilus.graph.patterns.chains import Chain, Ending
 from nautilus.graph.patterns.convolutions import longest_tail
 from nautilus.graph.patterns.member import Member
+from nautilus.graph.patterns.passes import Unit
 from nautilus.graph.patterns.relations import own_axes, readers_of
 from nautilus.graph.patterns.structure import Contraction
 from nautilus.graph.simplify import simplify
@@ -139,14 +140,16 @@ def divide(fresh: Callable[[], Schedule], target: Target, options: Options) -> P
             if not stage.is_output:
                 stage.compute_root()
         linearize(schedule, options.atomics, options.allows("split"))
+        units: dict[str, Unit] = {}
         if options.allows("fusion"):
             has_cores = bool(instructions_for(target, options))
-            simplify(schedule, options.fused, options.allows_chains, options.allows("split"), has_cores)
+            may_split, may_cut = options.allows("split"), options.allows("pieces")
+            units = simplify(schedule, options.fused, options.allows_chains, may_split, has_cores, may_cut)
             if options.allows("padding"):
                 pad_stored_operands(schedule)
             if options.allows("padding") and options.allows("halos") and instructions_for(target, options):
                 turn_images(schedule)
-        groups = list(_groups(schedule, target, options, None))[::-1]
+        groups = [(_bound(x, units), chain) for x, chain in _groups(schedule, target, options, None)][::-1]
         return _merged(groups, schedule) if options.allows("fusion") else groups
 
     groups = groups_after(schedule := fresh())
@@ -167,6 +170,10 @@ def divide(fresh: Callable[[], Schedule], target: Target, options: Options) -> P
         full_key = key, type(rule), *rule.knobs.items()
         launches.append(DistinctLaunch(rule, full_key, [group for group, _ in own], schedule))
     return Partition(schedule, launches, target, options)
+
+
+def _bound(group: Group, units: Mapping[str, Unit]) -> Group:
+    return replace(group, unit=next((units[x.name] for x in group.members if x.name in units), None))
 
 
 def _merged(groups: list[tuple[Group, Chain | None]], schedule: Schedule) -> list[tuple[Group, Chain | None]]:
@@ -194,7 +201,7 @@ def _key(group: Group, schedule: Schedule, on_chip: Collection[Stage]) -> Hashab
     is_whole &= not any(x in on_chip and x not in members and not x.is_output for x in given)
     wide = tuple(bool(schedule.uses.wide_result(stage.tensor)) for stage in form.stages)
     manner = tuple((bool(x.tensor.old), isinstance(x.tensor, Scatter), x.is_atomic) for x in form.stages)
-    return form.key, wide, manner, None if is_whole else group.root.name
+    return form.key, wide, manner, group.unit, None if is_whole else group.root.name
 
 
 def _results(group: Group, schedule: Schedule) -> list[Stage]:

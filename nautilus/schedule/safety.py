@@ -120,9 +120,9 @@ def _gets_the_same_bits(stage: Stage, reader: StageRef, final: Schedule) -> bool
     units = set()
     for own in map(_summing, (final[stage.name], copy)):
         units.add(is_on_cores := bool(own.cooperation and own.cooperation.instruction))
-        if own.formula.terms != stage.formula.terms or (
-            own in placed and placed[own].reorders and not is_on_cores
-        ):
+        is_shared_out = own in placed and placed[own].reorders and not is_on_cores
+        is_in_pieces = any(source.cut for source in final.uses.sources(own.formula))
+        if own.formula.terms != stage.formula.terms or is_shared_out or is_in_pieces:
             return False
     return len(units) == 1
 

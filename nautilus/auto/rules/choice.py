@@ -27,9 +27,10 @@ from nautilus.auto.rules.transposes import Crossing, TransposeRule
 from nautilus.auto.rules.unpacking import UnpackingRule
 from nautilus.auto.tactics.multiply import instructions_for
 from nautilus.auto.tactics.split import Finisher
-from nautilus.graph.patterns.chains import WIDEST, Chain
+from nautilus.graph.patterns.chains import Chain
 from nautilus.graph.patterns.member import Member
-from nautilus.graph.patterns.pieces import CutProduct, StandIns, are_worth_cutting
+from nautilus.graph.patterns.passes import Unit
+from nautilus.graph.patterns.pieces import chain_in_pieces, in_pieces
 from nautilus.graph.patterns.products import Product
 from nautilus.graph.patterns.quantized import (
     QuantizedProduct,
@@ -55,6 +56,7 @@ _TINY_PRODUCT, _SMALL_WINDOW = 1024, 25  # terms
 
 def rule_for(group: Group, chain: Chain | None, finish: Finisher) -> Rule:
     has_cores = bool(instructions_for(group.target, group.options))
+    may_cut = has_cores and group.options.allows("pieces") and group.unit is not Unit.FMA
     if any(member.formula.carried for member in group.members):
         return ScanRule(group, finish)
     if not chain and (convolving := convolution_rule(group, finish)):
@@ -65,10 +67,12 @@ def rule_for(group: Group, chain: Chain | None, finish: Finisher) -> Rule:
         verdicts = chain.verdicts(group.safety)
         if has_cores and all(verdict.dtype for verdict in verdicts.values()):
             return MatrixChainRule(group, chain, finish, verdicts)
-        by_fma = RegisterChainRule(group, chain, finish, {})
-        if has_cores and (named := _chain_in_pieces(group, chain)):
-            return EitherRule(by_fma, PiecesChainRule(group, chain, finish, named))
-        return by_fma
+        if not (may_cut and (named := chain_in_pieces(chain, group.safety))):
+            return RegisterChainRule(group, chain, finish, {})
+        by_pieces = PiecesChainRule(group, chain, finish, named)
+        if group.unit is Unit.TENSOR_CORES:
+            return by_pieces
+        return EitherRule(RegisterChainRule(group, chain, finish, {}), by_pieces)
     if not group.reductions:
         crossing = None if group.root.formula.put else Crossing.of(group.root.formula)
         return TransposeRule(group, crossing) if crossing else MapRule(group)
@@ -80,7 +84,7 @@ def rule_for(group: Group, chain: Chain | None, finish: Finisher) -> Rule:
         if has_cores and (typed := for_tensor_cores(found, group.safety, group.target, group.options.tf32)):
             return _tensor_core_rule(typed)(group, typed, chain, finish)
         ordinary = RegisterTileRule(group, [Product(x, own) for x, own in found], chain, finish)
-        if has_cores and (cut := _in_pieces(group, found)):
+        if may_cut and (cut := in_pieces(found, group.safety)):
             return EitherRule(ordinary, PiecesRule(group, cut, chain, finish))
         return ordinary
     if has_cores and not chain and (typed := _with_vectors(group)):
@@ -114,24 +118,6 @@ def _tensor_core_rule(products: Sequence[Product]) -> type[TensorCoreRule]:
     if len({side and side.role for side in packed}) == 1 and packed[0] and len(set(sources)) == len(sources):
         return UnpackingRule
     return QuantizedRule if isinstance(products[0], QuantizedProduct) else TensorCoreRule
-
-
-def _chain_in_pieces(group: Group, chain: Chain) -> dict[str, CutProduct]:
-    """A block cuts the weights, and the rows of the scores if it keeps them."""
-    found = [(x, chain.contraction(x)) for x in (*chain.products, *chain.sums)]
-    on_chip = [x for x, own in found if x in chain.sums or size(own.depth) <= WIDEST]
-    return {x.name: x for x in _in_pieces(group, found, on_chip)}
-
-
-def _in_pieces(
-    group: Group, found: Sequence[tuple[Member, Contraction]], on_chip: Sequence[Member] = ()
-) -> list[CutProduct]:
-    """All the products, or none."""
-    if not (are_worth_cutting([own for _, own in found]) and group.options.allows("pieces")):
-        return []
-    stand_ins: StandIns = {}
-    cut = [x for own in found if (x := CutProduct.of(*own, group.safety, stand_ins, own[0] in on_chip))]
-    return cut if len(cut) == len(found) else []
 
 
 def _is_tiny(contraction: Contraction) -> bool:

@@ -3,15 +3,20 @@
 The scores of attention's gradient have six readers, which make three passes:
 
     along j:  top, total, O        along j, once those are finished:  dQ        along i:  dK, dV
+
+A later pass subtracts `top` from its own scores, so all passes must get the same bits for them.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 from nautilus.graph.patterns.chain_finder import Formulas, chain_or_none, waits_for_itself
 from nautilus.graph.patterns.chains import WIDEST, Chain
+from nautilus.graph.patterns.pieces import chain_in_pieces
 from nautilus.graph.patterns.relations import readers_of, sources_of
 from nautilus.schedule import Stage
 from nautilus.schedule.formula import Formula
@@ -21,11 +26,22 @@ from nautilus.schedule.uses import in_place_order
 _MOST_READERS = 12
 
 
-def passes_over(scores: Stage, formulas: Formulas) -> list[list[Stage]]:
-    """Empty unless there are several, and the product then need not be stored for any of them."""
+class Unit(Enum):
+    FMA = auto()
+    TENSOR_CORES = auto()
+
+
+@dataclass(frozen=True)
+class Passes:
+    readers: list[list[Stage]]
+    unit: Unit | None  # on which all must compute the product, if its roundings could meet
+
+
+def passes_over(scores: Stage, formulas: Formulas, may_cut: bool) -> Passes | None:
+    """None unless there are several, and the product then need not be stored for any of them."""
     readers = in_place_order(readers_of(scores, formulas))
     if not 2 <= len(readers) <= _MOST_READERS or not all(formulas[x].combiner for x in readers):
-        return []
+        return None
     alike: dict[object, list[Stage]] = defaultdict(list)
     for reader in readers:
         own = formulas[reader]
@@ -36,23 +52,37 @@ def passes_over(scores: Stage, formulas: Formulas) -> list[list[Stage]]:
         while left:
             tried = ((left[:n], _walk(left[:n], scores, formulas)) for n in range(len(left), 0, -1))
             if not (found := next(((sums, chain) for sums, chain in tried if chain), None)):
-                return []
+                return None
             passes.append(found[0])
             chains.append(found[1])
             left = left[len(found[0]) :]
-    return passes if len(passes) > 1 and _may_each_compute(scores, chains) else []
-
-
-def _may_each_compute(scores: Stage, chains: Sequence[Chain]) -> bool:
-    """Where one pass's results meet another's scores, both must add the same terms in the same way."""
+    if len(passes) < 2 or not any(chain.columns for chain in chains):
+        return None
     if all(chain.columns for chain in chains) and may_recompute(scores):
-        return True
-    if scores.formula.terms > WIDEST or not any(chain.columns for chain in chains):
-        return False
-    if not all(chain.row(chain.scores[0]) for chain in chains):
-        return False
+        return Passes(passes, None)
+    unit = _common_unit(scores, chains, may_cut)
+    return Passes(passes, unit) if unit else None
+
+
+def _common_unit(scores: Stage, chains: Sequence[Chain], may_cut: bool) -> Unit | None:
+    """On which every pass adds the same terms in the same way."""
+    if scores.formula.terms > WIDEST or not all(chain.row(chain.scores[0]) for chain in chains):
+        return None
     safety = Safety(scores.schedule)
-    return len({next(iter(chain.verdicts(safety).values())).dtype for chain in chains}) == 1
+    types = [next(iter(chain.verdicts(safety).values())).dtype for chain in chains]
+    with_pieces = {
+        own or (_uncut_type(chain, scores, safety) if may_cut else None)
+        for own, chain in zip(types, chains, strict=True)
+    }
+    if len(with_pieces) == 1 and None not in with_pieces:
+        return Unit.TENSOR_CORES
+    return None if any(types) else Unit.FMA
+
+
+def _uncut_type(chain: Chain, scores: Stage, safety: Safety) -> str | None:
+    """Of the scores, if only the sums need pieces. In pieces, Q @ K and K @ Q would round differently."""
+    own = chain_in_pieces(chain, safety).get(scores.name)
+    return own.dtype if own and own.multiplications == 1 else None
 
 
 def _walk(sums: Sequence[Stage], scores: Stage, formulas: Formulas) -> Chain | None:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from nautilus.graph.patterns.chains import WIDEST, Chain
 from nautilus.graph.patterns.member import Member
 from nautilus.graph.patterns.operand_types import Verdict, operand_type
 from nautilus.graph.patterns.products import Product, Side
@@ -120,6 +121,24 @@ def are_worth_cutting(contractions: Sequence[Contraction]) -> bool:
     """For the products of one launch, of which the first has its rows and columns."""
     shapes = [contraction.shape for contraction in contractions]
     return min(shapes[0][:2]) >= _FEWEST_ROWS and max(shape[2] for shape in shapes) >= _FEWEST_TERMS
+
+
+def in_pieces(
+    found: Sequence[tuple[Member, Contraction]], safety: Safety, on_chip: Sequence[Member] = ()
+) -> list[CutProduct]:
+    """All the products of a launch, or none."""
+    if not are_worth_cutting([own for _, own in found]):
+        return []
+    stand_ins: StandIns = {}
+    cut = [x for own in found if (x := CutProduct.of(*own, safety, stand_ins, own[0] in on_chip))]
+    return cut if len(cut) == len(found) else []
+
+
+def chain_in_pieces(chain: Chain, safety: Safety) -> dict[str, CutProduct]:
+    """A block cuts the weights, and the rows of the scores if it keeps them."""
+    found = [(x, chain.contraction(x)) for x in (*chain.products, *chain.sums)]
+    on_chip = [x for x, own in found if x in chain.sums or size(own.depth) <= WIDEST]
+    return {x.name: x for x in in_pieces(found, safety, on_chip)}
 
 
 def _cut(value: Expr, formula: Formula, stand_ins: StandIns) -> tuple[SideCut, Expr]:
