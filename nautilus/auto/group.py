@@ -8,7 +8,7 @@ from typing import Any
 
 from nautilus.auto.options import Options
 from nautilus.graph.patterns.member import Member
-from nautilus.graph.patterns.passes import Unit
+from nautilus.graph.patterns.passes import Passes, Unit
 from nautilus.schedule.safety import Safety
 from nautilus.target import Target
 
@@ -25,7 +25,12 @@ class Group:
     options: Options
     safety: Safety
     companions: tuple[Member, ...] = ()  # other outputs that the launch stores
-    unit: Unit | None = None  # that must compute its scores, since another pass computes them too
+    passes: tuple[Passes, ...] = ()  # over those of its scores that other launches compute too
+
+    @property
+    def unit(self) -> Unit | None:
+        """That must compute its scores, so that they get the same bits as in those launches."""
+        return next((own.unit for own in self.passes if own.unit), None)
 
     @property
     def members(self) -> tuple[Member, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ from nautilus.graph.patterns.chain_finder import find_endings
 from nautilus.graph.patterns.chains import Chain, Ending
 from nautilus.graph.patterns.convolutions import longest_tail
 from nautilus.graph.patterns.member import Member
-from nautilus.graph.patterns.passes import Unit
+from nautilus.graph.patterns.passes import Passes
 from nautilus.graph.patterns.relations import own_axes, readers_of
 from nautilus.graph.patterns.structure import Contraction
 from nautilus.graph.simplify import simplify
@@ -140,16 +141,16 @@ def divide(fresh: Callable[[], Schedule], target: Target, options: Options) -> P
             if not stage.is_output:
                 stage.compute_root()
         linearize(schedule, options.atomics, options.allows("split"))
-        units: dict[str, Unit] = {}
+        passes: dict[str, Passes] = {}
         if options.allows("fusion"):
             has_cores = bool(instructions_for(target, options))
             may_split, may_cut = options.allows("split"), options.allows("pieces")
-            units = simplify(schedule, options.fused, options.allows_chains, may_split, has_cores, may_cut)
+            passes = simplify(schedule, options.fused, options.allows_chains, may_split, has_cores, may_cut)
             if options.allows("padding"):
                 pad_stored_operands(schedule)
             if options.allows("padding") and options.allows("halos") and instructions_for(target, options):
                 turn_images(schedule)
-        groups = [(_bound(x, units), chain) for x, chain in _groups(schedule, target, options, None)][::-1]
+        groups = [(_with(x, passes), chain) for x, chain in _groups(schedule, target, options, None)][::-1]
         return _merged(groups, schedule) if options.allows("fusion") else groups
 
     groups = groups_after(schedule := fresh())
@@ -163,17 +164,34 @@ def divide(fresh: Callable[[], Schedule], target: Target, options: Options) -> P
     on_chip = {schedule[member.name] for group, _ in groups for member in group.inside}
     for group, chain in groups:
         alike[_key(group, schedule, on_chip)].append((group, chain))
-    launches = []
+    launches, stored = [], set(options.store)
     for key, own in alike.items():
         own.sort(key=lambda pair: schedule[pair[0].root.name].place)
         rule = rule_for(*own[0], _finisher(target, options))
         full_key = key, type(rule), *rule.knobs.items()
         launches.append(DistinctLaunch(rule, full_key, [group for group, _ in own], schedule))
+        if not _can_walk(rule, own[0][1]):
+            stored.update(name for group, chain in own for name in _scores_in(group, chain, schedule))
+    if len(stored) > len(set(options.store)):
+        return divide(fresh, target, replace(options, store=stored))
     return Partition(schedule, launches, target, options)
 
 
-def _bound(group: Group, units: Mapping[str, Unit]) -> Group:
-    return replace(group, unit=next((units[x.name] for x in group.members if x.name in units), None))
+def _with(group: Group, passes: Mapping[str, Passes]) -> Group:
+    return replace(group, passes=tuple(passes[x.name] for x in group.members if x.name in passes))
+
+
+def _can_walk(rule: Rule, chain: Chain | None) -> bool:
+    """False for a pass that does not fit the GPU, and for scores that are bound to a unit but in no pass."""
+    if chain and not chain.by_tiles and chain.scores and chain.row(chain.scores[0]):
+        return bool(rule.sample(1, random.Random(0)))
+    return not rule.group.unit
+
+
+def _scores_in(group: Group, chain: Chain | None, schedule: Schedule) -> list[str]:
+    """As the program names them."""
+    own = (schedule[member.name] for member in (chain.products if chain else ()))
+    return [schedule.names[stage.stem] for stage in [x.scores for x in group.passes] or own]
 
 
 def _merged(groups: list[tuple[Group, Chain | None]], schedule: Schedule) -> list[tuple[Group, Chain | None]]:

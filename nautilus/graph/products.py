@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nautilus.graph.patterns.chains import WIDEST
+from nautilus.graph.patterns.passes import is_under_softmax
 from nautilus.graph.patterns.quantized import Quantized
 from nautilus.graph.patterns.structure import Contraction, size
 from nautilus.graph.stages import computed, reductions_read
@@ -85,20 +86,27 @@ def sum_heads_last(schedule: Schedule) -> bool:
 
     dK[j, d] += f(S[h, i, j]) * Q[h, i, d]        dK_partial[h, j, d] += f(S[h, i, j]) * Q[h, i, d]
                                                   dK[j, d] += dK_partial[h, j, d]
+
+    So does a sum over both rows and columns, as in the gradient of a temperature.
     """
     steps = len(schedule.trace)
     for stage in computed(schedule):
         formula = stage.written_out
-        if formula.combiner != "add" or len(formula.reduce_axes) < 2 or not Contraction.of(formula):
+        if formula.combiner != "add" or len(formula.reduce_axes) < 2:
             continue
         *_, heads, walked = sorted(formula.reduce_axes, key=lambda axis: axis.extent)
         for read, scores in reductions_read(stage).items():
             is_cheap = Contraction.of(scores) and scores.terms <= WIDEST and {heads, walked} <= read.vars
             partial_size = stage.tensor.size * size(formula.reduce_axes) // size([walked])
-            if is_cheap and size(scores.axes) >= _LEAST_SAVING * partial_size:
+            if not (is_cheap and size(scores.axes) >= _LEAST_SAVING * partial_size):
+                continue
+            product = schedule[schedule.tensor(read.source)]
+            if (is_product := Contraction.of(formula)) or is_under_softmax(product, schedule.formulas):
                 before = next(at.vars for at in read.indices if heads in at.vars)
                 place = max((n for n, axis in enumerate(formula.axes, 1) if axis in before), default=0)
-                schedule.rfactor(stage, heads, factor_axis=place)
+                partial = schedule[schedule.rfactor(stage, heads, factor_axis=place)]
+                if not is_product:  # else the sum after it would take it in, and have the scores stored
+                    partial.compute_root()
                 break
     return len(schedule.trace) > steps
 

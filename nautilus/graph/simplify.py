@@ -11,7 +11,7 @@ from nautilus.graph.equal_stages import reuse_equal_stages
 from nautilus.graph.inlining import inline
 from nautilus.graph.long_rows import cut_long_rows
 from nautilus.graph.patterns.chains import LONGEST_KEPT_ROW, WIDEST
-from nautilus.graph.patterns.passes import Unit, passes_over
+from nautilus.graph.patterns.passes import Passes, Unit, passes_over
 from nautilus.graph.patterns.relations import may_join, readers_of
 from nautilus.graph.patterns.structure import (
     Contraction,
@@ -48,8 +48,8 @@ def simplify(
     may_split: bool = False,
     has_cores: bool = False,
     may_cut: bool = False,
-) -> dict[str, Unit]:
-    """The stages named in `fused` are inlined if that is legal. Returns those that are bound to one unit."""
+) -> dict[str, Passes]:
+    """The stages named in `fused` are inlined if that is legal. Returns the scores that it has recomputed."""
     inline_views(schedule, fused)
     reuse_equal_stages(schedule)
     inline(schedule, fused)
@@ -65,11 +65,11 @@ def simplify(
     while _uncover_contractions(schedule) or (allows_chains and sum_heads_last(schedule)):
         inline(schedule, fused)
         _tidy(schedule, fused, allows_chains)
-    units = _recompute_scores(schedule, has_cores and may_cut) if allows_chains else {}
+    recomputed = _recompute_scores(schedule, has_cores and may_cut) if allows_chains else {}
     if allows_chains and may_split and cut_long_rows(schedule):
         reuse_equal_stages(schedule)
         inline(schedule, fused)
-    return units
+    return recomputed
 
 
 def _tidy(schedule: Schedule, fused: Container[str], allows_chains: bool) -> None:
@@ -167,15 +167,15 @@ def _pick_glances(schedule: Schedule) -> None:
                     schedule.pick(stage, reader, axis)
 
 
-def _recompute_scores(schedule: Schedule, may_cut: bool) -> dict[str, Unit]:
+def _recompute_scores(schedule: Schedule, may_cut: bool) -> dict[str, Passes]:
     """Sums that cannot share a pass over a product each compute it, so that it is never stored."""
-    formulas, units = schedule.expanded(), dict[str, Unit]()
+    formulas, units, by_copy = schedule.expanded(), dict[Stage, Unit](), dict[str, Passes]()
     for stage in [stage for stage, formula in formulas.items() if Contraction.of(formula)]:
         if not (passes := passes_over(stage, formulas, may_cut)):
             continue
         sums = [reader for own in passes.readers for reader in own]
-        bound = {reader.name: passes.unit for reader in sums if passes.unit}
-        agrees = all(units.get(name, unit) is unit for name, unit in bound.items())
+        bound = dict.fromkeys(sums, passes.unit) if passes.unit else {}
+        agrees = all(units.get(reader, unit) is unit for reader, unit in bound.items())
         if not (agrees and all(may_glance(stage, reader) for reader in sums)):
             continue
         units |= bound
@@ -185,7 +185,8 @@ def _recompute_scores(schedule: Schedule, may_cut: bool) -> dict[str, Unit]:
                 schedule.reuse(first, twin)
                 twin.compute_inline()
             formulas |= {each: each.written_out for each in (first, *readers)}
-    return units
+            by_copy[stage.name] = by_copy[first.name] = passes
+    return by_copy
 
 
 def _axis_passed(stage: Stage, reader: Formula) -> Var | None:

@@ -1,5 +1,7 @@
 """What makes attention and its gradient fast, at sizes that the emulator can check."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -82,6 +84,40 @@ def test_a_gradient_stores_no_scores(variant):
     assert max(divided.schedule[name].tensor.size for name in divided.stored) <= 2 * 16 * 4096 * 64
 
 
+@pytest.mark.parametrize(
+    ("variant", "width"),
+    [
+        (Variant(bias="key"), 64),
+        (Variant(bias="slope", mask="j <= i", group=4), 64),
+        (Variant(dtype="float16", bias="slope"), 256),
+        (Variant(dtype="float32", bias="key", has_cap=True), 64),
+    ],
+    ids=["key", "slope", "wide", "float32"],
+)
+def test_the_gradient_of_a_float32_bias_stores_no_scores(variant, width):
+    divided = partition(variant.gradient(None, D=width))
+    assert max(divided.schedule[name].tensor.size for name in divided.stored) <= 2 * 16 * 4096 * width
+
+
+def test_a_float16_gradient_stores_no_scores_where_a_row_might_be_empty():
+    text = Variant(dtype="float16").text().replace("in range(T)", "in range(T) if abs(i - j) < 37")
+    divided = partition(nt.grad(nt.parse(text)))
+    assert max(divided.schedule[name].tensor.size for name in divided.stored) <= 2 * 4 * 4096 * 64
+
+
+def test_scores_are_stored_where_no_pass_fits_the_gpu():
+    program = Variant(dtype="float32").gradient(D=256, L=1024, T=1024)
+    schedule = nt.default_schedule(program.outputs, "t4")
+    assert nt.build(schedule, program.args, "t4").workspace_bytes >= 2 * 4 * 1024 * 1024 * 4
+    assert unsafe_steps(schedule) == []
+
+
+def test_a_later_launch_may_read_the_total_both_directly_and_through_an_inlined_stage():
+    program = Variant(dtype="float32", bias="slope").gradient(None, B=1, H=1, L=72, T=72, D=16)
+    divided = divide(lambda: nt.Schedule(program.outputs), H100, Options(store=["d_total"]))
+    assert_right(program, divided.schedule_with(lambda x: x.rule.best_guesses(1)[0]), seed=0)
+
+
 def test_the_gradient_of_shared_heads_is_right():
     program = Variant(mask="j <= i", group=2).gradient(B=1, H=1, L=72, T=72, D=16)
     assert_right(program, schedule := scheduled(program), seed=0)
@@ -101,12 +137,30 @@ def test_every_pass_of_a_gradient_takes_the_quick_functions(has_cap):
 def test_huge_scores_cancel_against_the_maximum_of_an_earlier_pass(has_cap):
     text = Variant(has_cap=has_cap).text(B=1, H=1, L=40, T=40, D=24).replace("/ 40) * 5", "/ 4e11) * 3e9")
     program = nt.grad(nt.parse(text), "V")
-    random = np.random.default_rng(0)
-    inputs = [random.normal(size=x.shape).astype(x.dtype) for x in positive_inputs(program)]
+    values = np.random.default_rng(0)
+    inputs = [values.normal(size=x.shape).astype(x.dtype) for x in positive_inputs(program)]
     inputs[0] *= 2**35
     inputs[-1][:] = 1
     (found,) = run(program, scheduled(program), inputs)
     np.testing.assert_allclose(found.astype(float).sum(2), 40, rtol=0.01)  # each row's weights add up to 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("seed", range(2))
+def test_huge_scores_cancel_whichever_knobs_each_pass_takes(dtype, seed):
+    program = Variant(dtype=dtype, bias="key").gradient(("V", "bias"), B=1, H=1, L=72, T=72, D=64)
+    draws = random.Random(seed)
+    schedule = partition(program).schedule_with(
+        lambda launch: max(launch.rule.sample(4, draws), key=lambda knobs: knobs.get("pieces", False))
+    )
+    assert "recompute" in schedule.to_python() and unsafe_steps(schedule) == []
+    values = np.random.default_rng(seed)
+    inputs = [values.normal(size=x.shape).astype(x.dtype) for x in positive_inputs(program)]
+    inputs[0] *= 2**35
+    inputs[-1][:] = 1
+    d_values, d_bias = run(program, schedule, inputs)
+    np.testing.assert_allclose(d_values.astype(float).sum(2), 72, rtol=0.01)
+    assert np.isfinite(d_bias).all()
 
 
 def test_a_weight_below_the_least_normal_float_still_counts():

@@ -9,6 +9,7 @@ MASKS = (None, "j <= i", "0 <= i - j < 40 or j < 3", "j <= i + 17", "j // 24 <= 
 BIASES = {
     "key": ("float32[B, T]", "bias[b, j]"),
     "pair": ("{dtype}[H, L, T]", "bias[h, i, j]"),
+    "slope": ("float32[H]", "bias[h] * (j - i) / 64"),
     "distance": (None, "(j - i) / (8 * h + 16)"),
 }
 
@@ -85,5 +86,5 @@ def gradient(draws, work):
                 D=sizes["D"],
             )
         )
-    wrt = draws.choice([("Q", "K", "V")] * 4 + [("Q",), ("K", "V"), None])
+    wrt = draws.choice([("Q", "K", "V")] * 4 + [("Q",), ("K", "V"), None, None])
     return variant.gradient(wrt, B=batch, H=heads, **sizes).text

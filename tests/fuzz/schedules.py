@@ -9,6 +9,7 @@ from nautilus.errors import NautilusError
 from nautilus.lower import lower
 from nautilus.schedule import Schedule, Step
 from nautilus.schedule.loops import BLOCK_UNITS, THREAD_UNITS
+from nautilus.schedule.safety import unsafe_steps
 from tests.kernels import verified
 
 _FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 8, 16, 32)
@@ -31,6 +32,7 @@ def fused(program, target, options, draws):
         return max(points, key=lambda x: ("wgmma" in x.values(), "producer" in x.values()))
 
     schedule = divide(lambda: Schedule(program.outputs), target, options).schedule_with(knobs)
+    assert unsafe_steps(schedule) == []
     bound = (x for x in schedule.stages if any(loop.unit == "blockIdx.x" for loop in x.tree.leaves))
     for stage in (x for x in bound if x.approximates and draws.random() < 0.3):
         stage.persist(draws.choice([1, 3, 7]))

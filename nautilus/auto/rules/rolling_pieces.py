@@ -22,7 +22,7 @@ from nautilus.auto.resources import BlockNeeds
 from nautilus.auto.rules.pieces import cutting_us, least_us
 from nautilus.auto.rules.rolling import Pass
 from nautilus.auto.rules.rolling_products import MatrixChainRule
-from nautilus.auto.rules.rule import Knobs
+from nautilus.auto.rules.rule import Choice, Knobs, ceil_div
 from nautilus.auto.tactics.loops import cut
 from nautilus.auto.tactics.operands import Tiles
 from nautilus.auto.tactics.pieces import LONGEST_STRETCH, cut_sides
@@ -37,6 +37,8 @@ from nautilus.schedule import Stage
 from nautilus.schedule.loops import Loop
 from nautilus.schedule.pieces import PIECE_TYPE
 from nautilus.target.matrix_units import MMA
+
+_WIDEST = 128
 
 
 class PiecesChainRule(MatrixChainRule):
@@ -57,6 +59,13 @@ class PiecesChainRule(MatrixChainRule):
         super().declare_knobs()
         if self.sums:
             self.knobs["block_j"] = tuple(x for x in self.knobs["block_j"] if int(x) <= LONGEST_STRETCH)
+
+    def slice_knobs(self) -> dict[str, tuple[Choice, ...]]:
+        """A row takes twice the registers here. Where FMAs may not stand in, slices must make it fit."""
+        if not self.group.unit or self.width <= _WIDEST:
+            return super().slice_knobs()
+        fewest = ceil_div(self.width, _WIDEST)
+        return {"slices": (fewest, 2 * fewest)}
 
     def planes(self, side: Side) -> int:
         return self.cuts[side].count

@@ -33,35 +33,48 @@ class Unit(Enum):
 
 @dataclass(frozen=True)
 class Passes:
+    scores: Stage
     readers: list[list[Stage]]
     unit: Unit | None  # on which all must compute the product, if its roundings could meet
 
 
 def passes_over(scores: Stage, formulas: Formulas, may_cut: bool) -> Passes | None:
     """None unless there are several, and the product then need not be stored for any of them."""
-    readers = in_place_order(readers_of(scores, formulas))
-    if not 2 <= len(readers) <= _MOST_READERS or not all(formulas[x].combiner for x in readers):
+    readers = readers_of(scores, formulas)
+    found = _walks(scores, readers, formulas) if len(readers) > 1 else []
+    passes, chains = [sums for sums, _ in found], [chain for _, chain in found]
+    if len(passes) < 2 or not any(chain.columns for chain in chains):
         return None
+    if all(chain.columns for chain in chains) and may_recompute(scores):
+        return Passes(scores, passes, None)
+    unit = _common_unit(scores, chains, may_cut)
+    return Passes(scores, passes, unit) if unit else None
+
+
+def is_under_softmax(scores: Stage, formulas: Formulas) -> bool:
+    """Whether passes with a running maximum would take it, but for its sums over several axes."""
+    readers = [x for x in readers_of(scores, formulas) if len(formulas[x].reduce_axes) < 2]
+    return any(chain.repairs for _, chain in _walks(scores, readers, formulas))
+
+
+def _walks(scores: Stage, readers: Sequence[Stage], formulas: Formulas) -> list[tuple[list[Stage], Chain]]:
+    """Each with the readers that it serves. Empty unless all are served."""
+    if len(readers) > _MOST_READERS or not all(formulas[x].combiner for x in readers):
+        return []
     alike: dict[object, list[Stage]] = defaultdict(list)
-    for reader in readers:
+    for reader in in_place_order(readers):
         own = formulas[reader]
         read = next(load for load in own.loads if load.source is scores.tensor)
         alike[tuple(at.vars.isdisjoint(own.reduce_axes) for at in read.indices)].append(reader)
-    passes, chains = list[list[Stage]](), list[Chain]()
+    walks = []
     for left in alike.values():
         while left:
             tried = ((left[:n], _walk(left[:n], scores, formulas)) for n in range(len(left), 0, -1))
             if not (found := next(((sums, chain) for sums, chain in tried if chain), None)):
-                return None
-            passes.append(found[0])
-            chains.append(found[1])
+                return []
+            walks.append(found)
             left = left[len(found[0]) :]
-    if len(passes) < 2 or not any(chain.columns for chain in chains):
-        return None
-    if all(chain.columns for chain in chains) and may_recompute(scores):
-        return Passes(passes, None)
-    unit = _common_unit(scores, chains, may_cut)
-    return Passes(passes, unit) if unit else None
+    return walks
 
 
 def _common_unit(scores: Stage, chains: Sequence[Chain], may_cut: bool) -> Unit | None:

@@ -48,7 +48,8 @@ def cache_read(
     of X[i * 64 + j] is a box.
     """
     source, scope = schedule.tensor(tensor), one_of(scope, SCOPES, "scope")
-    stages, reads = reads_of(schedule, source, readers)
+    is_hidden = scope == "global" and any(reader.inlined for reader in schedule.readers(source))
+    stages, reads = reads_of(schedule, source, readers, is_hidden and access is None)
     if access is not None:
         reads = [reads[whole_number(access, "access", 0, len(reads) - 1)]]
     if not yes_or_no(reshaped, "reshaped"):
