@@ -1,5 +1,6 @@
 """Any contraction reaches the tensor cores through one lowering, and each feature can be switched off."""
 
+import numpy as np
 import pytest
 
 import nautilus as nt
@@ -7,7 +8,7 @@ from nautilus import auto
 from nautilus.errors import ScheduleError
 from nautilus.ir import instructions, thread
 from nautilus.lower import lower
-from tests.kernels import H100, ON_WGMMA, assert_right, assert_steps_right, lowered
+from tests.kernels import H100, ON_WGMMA, assert_right, assert_steps_right, lowered, run
 
 PRODUCT = "M, N, K = 72, 88, 104\nA: bfloat16[M, K]\nB: bfloat16[K, N]\nC[i, j] += A[i, k] * B[k, j]"
 CONTRACTIONS = {
@@ -125,3 +126,32 @@ def test_summed_axes_in_any_order_lower_with_every_way_of_loading(text):
     space = auto.Space(program.outputs, H100)
     for knobs in {x.get("load"): x for x in space.sample(20)}.values():
         assert_right(program, space.schedule(knobs), seed=0)
+
+
+@pytest.mark.parametrize("promoted_at", [None, "k_outer", "k_tile"])
+@pytest.mark.parametrize("instruction", ["mma", "wgmma"])
+def test_a_sum_whose_only_tile_is_left_out_is_zero(instruction, promoted_at):
+    program = nt.parse(
+        "A: float16[64, 32]\nB: float16[64, 32]\nn: int32[1]\nC: float32[64, 64]\n"
+        "C[i, j] = sum(A[i, k] * B[j, k] for k in range(32) if k < n[0] and (k <= i or k < 8))"
+    )
+    s = nt.create_schedule(program.outputs)
+    tiles = [s.cache_operands("C", [side, "k"], "shared", dtype="float16")[0] for side in "ij"]
+    total = s[s.cache_write("C", "local")]
+    block, rows = s["C"].split("i", factor=64)
+    s["C"].bind(block, "blockIdx.x")
+    s["C"].cooperate(rows)
+    total.compute_at("C", block)
+    outer, rest = total.split("k", factor=32, names=["k_outer", "k_rest"])
+    k_tile, k_inner = total.split(rest, factor=32, names=["k_tile", "k_inner"])
+    total.reorder(outer, k_tile, k_inner, "i", "j")
+    for tile in tiles:
+        s[tile].compute_at(total, k_tile)
+        s[tile].swizzle()
+    total.tensorize(k_inner, instruction, warps=(4, 1))
+    if promoted_at:
+        total.promote(promoted_at)
+    ones = np.ones((64, 32), "float16")
+    for length in 0, 5:
+        (found,) = run(program, s, [ones, ones, np.array([length], "int32")])
+        assert (found == length).all()

@@ -170,11 +170,11 @@ class _Builder:
             placed,
         )
         before: Body = (fill(tile, expr.identity(formula.combiner, tile.dtype), f"Start {tile.name}"),)
-        repeats = stage.rolls or any(loop.reduces and placed.vars[loop].hi for loop in placed.serial)
-        if instruction == "wgmma" and not (repeats or placed.repair or promotion):
+        may_start = instruction == "wgmma" and not (stage.rolls or placed.repair or promotion)
+        if may_start and self.nesting.runs_once(placed, leaves):
             before, update = (), replace(update, combiner=None)  # its first instruction can start the sum
         if cores and promotion:
-            before = () if promotion.is_single else before
+            before = () if self.is_one_stretch(promotion) else before
             step = self.promoted(promotion, cores, update, spatial)
         else:
             step = cores.steps(update, self.tiles.reading) if cores else (update,)
@@ -217,6 +217,12 @@ class _Builder:
         term = promotion.term if (promotion := Promotion.of(placed)) else placed.formula.term
         return Tensorized.match(self.launch, placed, term, self.thread, self.gpu)
 
+    def is_one_stretch(self, promotion: Promotion) -> bool:
+        """Whether that is all of the sum."""
+        placed = promotion.placed
+        outside = (loop for loop in placed.serial if loop not in promotion.inside)
+        return not (placed.stage.rolls or promotion.scale) and self.nesting.runs_once(placed, outside)
+
     def promoted(self, promotion: Promotion, cores: Tensorized, update: Assign, layout: Layout) -> Body:
         """One stretch of the terms, with the loops inside it."""
         placed, total = promotion.placed, update.target
@@ -226,9 +232,9 @@ class _Builder:
         assert isinstance(tile, Tile)
         start: Body = (fill(tile, expr.const(0, tile.dtype), f"Start {tile.name}"),)
         update = replace(update, target=stretch)
-        if cores.unit is WGMMA and not promotion.repeats:
+        if cores.unit is WGMMA and self.nesting.runs_once(placed, promotion.inside):
             start, update = (), replace(update, combiner=None)
-        verb, combiner = ("Move", None) if promotion.is_single else ("Add", "add")
+        verb, combiner = ("Move", None) if self.is_one_stretch(promotion) else ("Add", "add")
         purpose = f"{verb} {tile.name} to {total.source.name}"
         own_column = (
             {} if n in layout.places else {n: update.layout.places[n].part(is_thread_part)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from nautilus.ir import expr
@@ -94,6 +94,11 @@ class Nesting:
         )
         trips = math.ceil(int(var.extent) * placed.stage.written_out.usual_share) if given else None
         return Serial(var, (), origin, start=start, stop=stop, gap=gap, given=given, usual_trips=trips)
+
+    def runs_once(self, placed: Placed, loops: Iterable[Loop]) -> bool:
+        """Whether each of these that sums takes exactly one turn. A mask or a size of 0 may leave it none."""
+        summing = (loop for loop in loops if loop.reduces and loop in placed.serial)
+        return all(not placed.vars[x].hi and self.needed_range(placed, x).is_static for x in summing)
 
     def rolled_in(self, placed: Placed) -> list[Placed]:
         return [guest for guest in self.rolled if guest.stage.host and guest.stage.host[0] is placed.stage]

@@ -76,21 +76,6 @@ class Promotion:
         has_terms = first if scale and expr.constant_value(scale) is None else expr.TRUE
         return Promotion(placed, inside, term, scale, has_terms, start, last_scales)
 
-    @property
-    def repeats(self) -> bool:
-        """Whether a stretch takes several turns."""
-        return any(loop in self.placed.serial and self.placed.vars[loop].hi for loop in self.inside)
-
-    @property
-    def is_single(self) -> bool:
-        """Whether one stretch is all of the sum."""
-        placed = self.placed
-        outside = (loop for loop in placed.serial if loop.reduces and loop not in self.inside)
-        repeats = placed.stage.rolls or any(
-            placed.vars[loop].hi or placed.vars[loop].is_dynamic for loop in outside
-        )
-        return not (repeats or self.scale)
-
     def stretch(self, total: Load, cores: Tensorized, layout: Layout) -> Load:
         """Registers for one stretch's sum, of the elements that the statement works on."""
         dtype, axes = cores.form.accumulator, tuple(layout.places)
