@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nautilus as nt
-from nautilus import frontends
+from nautilus import auto, frontends
 from nautilus.auto import Options, Space
 from nautilus.auto.partition import divide
 from nautilus.errors import ScheduleError
@@ -184,6 +184,12 @@ def test_small_and_thin_products_keep_ordinary_arithmetic(sizes):
 )
 def test_it_can_be_switched_off(options):
     assert not is_cut("gemm", sizes=(2048, 2048, 2048), **options)
+
+
+def test_the_note_says_where_pieces_lost_by_their_estimate():
+    thin = nt.parse("X: float32[16, 256]\nW: int8[256, 256]\nY[i, j] += X[i, k] * W[j, k]")
+    assert "in pieces" in auto.notes(thin.outputs, H100)[0]
+    assert "in pieces" not in auto.notes(thin.outputs, H100, Options(disable=["pieces"]))[0]
 
 
 def test_a_side_that_is_far_larger_than_what_it_reads_is_not_stored():

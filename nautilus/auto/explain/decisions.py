@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nautilus.algebra import Derivation, derive_repair
 from nautilus.auto.options import Options
 from nautilus.auto.rules.convolutions import ConvolutionRule
+from nautilus.auto.rules.either import EitherRule
 from nautilus.auto.rules.products import ProductRule
 from nautilus.auto.rules.register_tiles import RegisterTileRule
 from nautilus.auto.rules.rolling import ChainRule
@@ -150,7 +151,7 @@ def _adds_products(formula: Formula) -> bool:
 
 def _on_tensor_cores(space: Space) -> Iterator[str]:
     """For each sum of products that runs without them: of narrow values, or large enough to go in pieces."""
-    for rule in space.default_rules:
+    for offered, rule in zip(space.rules, space.default_rules, strict=True):
         group, tf32 = rule.group, space.options.tf32
         if isinstance(rule, RegisterChainRule):
             verdicts = {rule.chain.host.name: [*rule.chain.verdicts(group.safety).values()][-1]}
@@ -169,4 +170,6 @@ def _on_tensor_cores(space: Space) -> Iterator[str]:
                 reason = f"Nautilus needs {MMA.needs} for them, which {space.target.name} is not."
             elif verdict.dtype:
                 reason = "they are switched off."
+            elif isinstance(offered, EitherRule):
+                reason += " They could take it in pieces, but that is estimated to be slower."
             yield f"{name} runs on the ordinary arithmetic units, not on tensor cores: {reason}"
