@@ -41,8 +41,15 @@ def place_with_repeats(schedule: AnySchedule) -> list[Placement | StageRecord]:
     reads: dict[object, list[tuple[Placed, Coordinates]]] = defaultdict(list)  # by tensor, the last first
     formulas, written_out = schedule.expanded(), schedule.expanded(through_tiles=True)
     inlined = inlined_into(schedule)
+
+    def is_needed(stage: StageRecord) -> bool:
+        """For its own values, or for those that its launch stores beside them."""
+        if reads[stage.tensor] or stage.is_output or stage.tensor in passed:
+            return True
+        return any(guest.stored_along is not None and is_needed(guest) for guest in stage.guests())
+
     for stage in reversed(in_running_order(formulas)):
-        if not (reads[stage.tensor] or stage.is_output or stage.tensor in passed):
+        if not is_needed(stage):
             continue
         if stage.repeats:
             passed.update(

@@ -143,6 +143,15 @@ def test_a_triangular_product_of_dynamic_size_reads_its_padded_copies(dtype, ter
     assert np.array_equal(kernel.emulate(a.astype(dtype), b.astype(dtype)), expected)
 
 
+def test_a_launch_stays_for_what_it_stores_beside_a_rank_that_is_never_read():
+    kernel = kernel_of(
+        "X: float32[600, 7]\nbest: float32[600, 2]\nbest[i, j] = max((X[i, k] for k in range(7)), rank=j)\n"
+        "Y: float32[600, 2]\nY[i, j] = max(best[i, k] for k in range(j))"
+    )
+    x = np.random.default_rng(0).normal(size=(600, 7)).astype("float32")
+    assert np.array_equal(kernel.emulate(x), np.stack([np.full(600, -np.inf), x.max(1)], axis=1))
+
+
 def product_in_bands(rows, columns):
     program = nt.parse(
         f"M = {rows}\nN = {columns}\nA: float16[M, 32]\nB: float16[32, N]\nC: float16[M, N]\n"
