@@ -131,8 +131,9 @@ MEETS_ITS_MAXIMUM = attention(
 )
 
 
-def test_a_value_that_meets_its_own_maximum_is_computed_twice_only_to_the_same_bits():
-    program = nt.parse(MEETS_ITS_MAXIMUM, H=1, L=40, T=70)
+@pytest.mark.parametrize(("result", "rows"), [("bfloat16", 40), ("float32", 72)])
+def test_a_value_that_meets_its_own_maximum_is_computed_twice_only_to_the_same_bits(result, rows):
+    program = nt.parse(MEETS_ITS_MAXIMUM.replace("Z: bfloat16", f"Z: {result}"), H=1, L=rows, T=70)
     schedule = sampled(program)
     assert "recompute" in schedule.to_python() and unsafe_steps(schedule) == []
     queries, keys, values = emulate.draw(program, emulate.choose_samples(program)[0])
@@ -140,8 +141,11 @@ def test_a_value_that_meets_its_own_maximum_is_computed_twice_only_to_the_same_b
     # Each row gives all its weight to one key, so the rows of Z add up to those of Q.
     terms = queries.astype("float64") * 2**20
     assert (abs(huge.astype("float64").sum(1) - terms.sum(1)) <= abs(terms).sum(1) / 100).all()
-    wider = nt.parse(MEETS_ITS_MAXIMUM.replace("Z: bfloat16", "Z: float32"))  # so off the tensor cores
-    assert "recompute" not in partition(wider).schedule.to_python()
+
+
+def test_a_value_that_meets_its_own_maximum_is_stored_if_one_pass_is_off_the_tensor_cores():
+    wider = nt.parse(MEETS_ITS_MAXIMUM.replace("Z: bfloat16", "Z: float32"))
+    assert "recompute" not in partition(wider, disable=["pieces"]).schedule.to_python()
 
 
 def test_a_copy_that_adds_in_another_order_is_unsafe():
