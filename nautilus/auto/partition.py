@@ -172,7 +172,7 @@ def divide(fresh: Callable[[], Schedule], target: Target, options: Options) -> P
         launches.append(DistinctLaunch(rule, full_key, [group for group, _ in own], schedule))
         if not _can_walk(rule, own[0][1]):
             stored.update(name for group, chain in own for name in _scores_in(group, chain, schedule))
-    if len(stored) > len(set(options.store)):
+    if stored != set(options.store):
         return divide(fresh, target, replace(options, store=stored))
     return Partition(schedule, launches, target, options)
 
@@ -183,7 +183,7 @@ def _with(group: Group, passes: Mapping[str, Passes]) -> Group:
 
 def _can_walk(rule: Rule, chain: Chain | None) -> bool:
     """False for a pass that does not fit the GPU, and for scores that are bound to a unit but in no pass."""
-    if chain and not chain.by_tiles and chain.scores and chain.row(chain.scores[0]):
+    if chain and chain.walks_in_rows:
         return bool(rule.sample(1, random.Random(0)))
     return not rule.group.unit
 

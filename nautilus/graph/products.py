@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nautilus.graph.patterns.chains import WIDEST
-from nautilus.graph.patterns.passes import is_under_softmax
+from nautilus.graph.patterns.passes import has_running_maximum
 from nautilus.graph.patterns.quantized import Quantized
 from nautilus.graph.patterns.structure import Contraction, size
 from nautilus.graph.stages import computed, reductions_read
@@ -101,7 +101,7 @@ def sum_heads_last(schedule: Schedule) -> bool:
             if not (is_cheap and size(scores.axes) >= _LEAST_SAVING * partial_size):
                 continue
             product = schedule[schedule.tensor(read.source)]
-            if (is_product := Contraction.of(formula)) or is_under_softmax(product, schedule.formulas):
+            if (is_product := Contraction.of(formula)) or has_running_maximum(product, schedule.formulas):
                 before = next(at.vars for at in read.indices if heads in at.vars)
                 place = max((n for n, axis in enumerate(formula.axes, 1) if axis in before), default=0)
                 partial = schedule[schedule.rfactor(stage, heads, factor_axis=place)]

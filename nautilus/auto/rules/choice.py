@@ -62,7 +62,7 @@ def rule_for(group: Group, chain: Chain | None, finish: Finisher) -> Rule:
     if not chain and (convolving := convolution_rule(group, finish)):
         return convolving
     if chain and not chain.by_tiles:
-        if not (chain.scores and chain.row(chain.scores[0])):
+        if not chain.walks_in_rows:
             return StreamRule(group, chain, finish)
         verdicts = chain.verdicts(group.safety)
         if has_cores and all(verdict.dtype for verdict in verdicts.values()):

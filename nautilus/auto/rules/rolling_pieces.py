@@ -27,7 +27,7 @@ from nautilus.auto.tactics.loops import cut
 from nautilus.auto.tactics.operands import Tiles
 from nautilus.auto.tactics.pieces import LONGEST_STRETCH, cut_sides
 from nautilus.auto.tactics.split import Finisher
-from nautilus.graph.patterns.chains import Chain
+from nautilus.graph.patterns.chains import WIDEST, Chain
 from nautilus.graph.patterns.member import Member
 from nautilus.graph.patterns.operand_types import Verdict
 from nautilus.graph.patterns.pieces import CutProduct
@@ -38,7 +38,7 @@ from nautilus.schedule.loops import Loop
 from nautilus.schedule.pieces import PIECE_TYPE
 from nautilus.target.matrix_units import MMA
 
-_WIDEST = 128
+_WIDEST = WIDEST // 2  # a row's sums take registers twice: for the stretch and for the total
 
 
 class PiecesChainRule(MatrixChainRule):
@@ -61,7 +61,7 @@ class PiecesChainRule(MatrixChainRule):
             self.knobs["block_j"] = tuple(x for x in self.knobs["block_j"] if int(x) <= LONGEST_STRETCH)
 
     def slice_knobs(self) -> dict[str, tuple[Choice, ...]]:
-        """A row takes twice the registers here. Where FMAs may not stand in, slices must make it fit."""
+        """Where FMAs may not stand in, slices must make a wide row fit."""
         if not self.group.unit or self.width <= _WIDEST:
             return super().slice_knobs()
         fewest = ceil_div(self.width, _WIDEST)

@@ -73,6 +73,11 @@ class Chain:
         """Those that have the columns."""
         return [x for x in self.reductions if not set(self.columns).isdisjoint(x.to_root.values())]
 
+    @property
+    def walks_in_rows(self) -> bool:
+        """Whether a block takes a tile of the scores' rows through the whole axis."""
+        return not self.by_tiles and bool(self.scores and self.row(self.scores[0]))
+
     @cached_property
     def has_length_from_data(self) -> bool:
         """Whether all that its conditions say of the axis is where it ends, and data decides that."""

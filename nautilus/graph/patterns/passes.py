@@ -51,7 +51,7 @@ def passes_over(scores: Stage, formulas: Formulas, may_cut: bool) -> Passes | No
     return Passes(scores, passes, unit) if unit else None
 
 
-def is_under_softmax(scores: Stage, formulas: Formulas) -> bool:
+def has_running_maximum(scores: Stage, formulas: Formulas) -> bool:
     """Whether passes with a running maximum would take it, but for its sums over several axes."""
     readers = [x for x in readers_of(scores, formulas) if len(formulas[x].reduce_axes) < 2]
     return any(chain.repairs for _, chain in _walks(scores, readers, formulas))
@@ -79,7 +79,7 @@ def _walks(scores: Stage, readers: Sequence[Stage], formulas: Formulas) -> list[
 
 def _common_unit(scores: Stage, chains: Sequence[Chain], may_cut: bool) -> Unit | None:
     """On which every pass adds the same terms in the same way."""
-    if scores.formula.terms > WIDEST or not all(chain.row(chain.scores[0]) for chain in chains):
+    if scores.formula.terms > WIDEST or not all(chain.walks_in_rows for chain in chains):
         return None
     safety = Safety(scores.schedule)
     types = [next(iter(chain.verdicts(safety).values())).dtype for chain in chains]

@@ -48,8 +48,8 @@ def cache_read(
     of X[i * 64 + j] is a box.
     """
     source, scope = schedule.tensor(tensor), one_of(scope, SCOPES, "scope")
-    is_hidden = scope == "global" and any(reader.inlined for reader in schedule.readers(source))
-    stages, reads = reads_of(schedule, source, readers, is_hidden and access is None)
+    is_whole_copy = scope == "global" and access is None
+    stages, reads = reads_of(schedule, source, readers, is_whole_copy and _is_read_inlined(schedule, source))
     if access is not None:
         reads = [reads[whole_number(access, "access", 0, len(reads) - 1)]]
     if not yes_or_no(reshaped, "reshaped"):
@@ -179,7 +179,7 @@ def cache_write(
     require_pure(stage, "computed into a cache", or_recurrence=True)
     require_unscheduled_reduction(stage, "cache_write")
     dtype = None if stage.formula.combiner else stage.tensor.dtype  # a sum is rounded only as it is stored
-    is_hidden = any(reader.inlined for reader in schedule.readers(stage.tensor))
+    is_hidden = _is_read_inlined(schedule, stage.tensor)
     stages, reads = reads_of(schedule, stage.tensor, readers, is_hidden) if readers else ({}, [])
     role = "value" if scope == "global" else scope
     cache = schedule.add_stage(f"{stage.name}_{role}", stage.formula, stage, dtype)
@@ -234,6 +234,11 @@ def pad(
         stages, {read: Load(padded.tensor, tuple(read.indices[axis] for axis in order)) for read in reads}
     )
     return padded.tensor
+
+
+def _is_read_inlined(schedule: AnySchedule, tensor: Tensor) -> bool:
+    """Then a reader's own formula may not show all its reads of it."""
+    return any(reader.inlined for reader in schedule.readers(tensor))
 
 
 def _name_of(schedule: AnySchedule, value: Expr, axes: Sequence[Var]) -> str | None:
