@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import copy
-import gc
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -14,12 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
-from torch._inductor.compile_fx import compile_fx
 
 import nautilus as nt
 from benchmarks.opinfo import TOLERANCES, emulated, error_of, evaluated
-from nautilus import analysis, runtime
+from benchmarks.peers import compiled_ahead, release_memory, work_in_one_thread
+from benchmarks.shared_gpu import turn_on_gpu
+from nautilus import analysis
 
 Result = dict[str, Any]
 CONVOLUTIONS = torch.nn.modules.conv._ConvNd
@@ -140,34 +138,10 @@ def small(path: Path, dtype: torch.dtype, emulate: bool) -> Result:
     return {"limit": limit}
 
 
-def compiled_ahead(model: Any, inputs: list[Any]) -> Callable[..., Any]:
-    """torch.compile, with Inductor's work done but nothing run, since it may be another's turn on the GPU."""
-    is_ready = False
-
-    def inductor(graph: Any, examples: list[Any]) -> Callable[..., Any]:
-        run = compile_fx(graph, examples)
-
-        def when_ready(*arguments: Any) -> Any:
-            if not is_ready:
-                raise InterruptedError
-            return run(*arguments)
-
-        return when_ready
-
-    torch.compiler.reset()
-    compiled = torch.compile(model, backend=inductor)
-    with contextlib.suppress(InterruptedError):
-        compiled(*inputs)
-    is_ready = True
-    return compiled
-
-
 class Worker:
     def __init__(self, lock: Path) -> None:
-        self.turn = FileLock(lock, poll_interval=0.01)
-        torch.set_num_threads(1)
-        torch._inductor.config.compile_threads = 1
-        gc.freeze()  # or the collector would keep looking through PyTorch
+        self.turn = turn_on_gpu(lock)
+        work_in_one_thread()
 
     estimate, small = staticmethod(estimate), staticmethod(small)
 
@@ -218,10 +192,3 @@ def timed(kernel: nt.Kernel, arrays: list[Any], peers: list[Any], inputs: list[A
 
 def call(program: Any, kernel: nt.Kernel, inputs: list[Any]) -> Any:
     return kernel(*program.arrays(*inputs))
-
-
-def release_memory() -> None:
-    """For the other processes."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    runtime.device.load_cupy().get_default_memory_pool().free_all_blocks()

@@ -20,7 +20,7 @@ TITLES = {
 }
 HEADINGS = (
     "Operator", "GPU", "µs", "Peer", "Peer µs", "Ratio", "Untuned", "TFLOP/s", "Bandwidth", "Eager µs",
-    "NumPy µs", "Host µs", "Trials", "Tuning s", "First 64",
+    "Host µs", "Trials", "First 64",
 )  # fmt: skip
 
 
@@ -54,9 +54,8 @@ def cells(name: str, result: dict[str, Any]) -> list[str]:
         f"{us / result['default_us']:.2f}" if "default_us" in result else "",
         f"{result['flops'] / us / 1e6:.1f}" if "flops" in result else "",
         f"{result['bytes'] / us / 1e3 / result['dram_gb_per_s']:.0%}",
-        *(time(result.get(key)) for key in ("eager_us", "numpy_us", "host_us")),
+        *(time(result.get(key)) for key in ("eager_us", "host_us")),
         str(result["trials"]),
-        f"{result['tuning_s']:.0f}" if result["trials"] else "",
         f"{result['first_64']:.3f}" if "first_64" in result else "",
     ]
 

@@ -8,13 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import nautilus as nt
+from benchmarks.peers import compiled_ahead
+from nautilus.auto import Options, Space
 from nautilus.ir.tensor import Program
 from nautilus.target import Target
 
@@ -33,7 +34,6 @@ class Row:
     aim: float
     sizes: dict[str, int] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
-    numpy: Function | None = None
     timed_at: dict[str, int] = field(default_factory=dict)  # dynamic sizes; tuning takes the typical ones
     prepare: Function | None = None  # changes random inputs in place, where the operator needs more of them
     least_bytes: Function | None = None  # from the inputs, where their values decide it
@@ -57,18 +57,22 @@ class Row:
     def is_compiled(self) -> bool:
         return self.peer in ("torch.compile", "FlexAttention")
 
-    def untuned(self, program: Program, target: Target | None = None) -> nt.Schedule:
+    @property
+    def options(self) -> Options:
         disabled = [flag.removeprefix("--disable=") for flag in self.flags if flag.startswith("--disable=")]
-        return nt.default_schedule(program.outputs, target, tf32="--tf32" in self.flags, disable=disabled)
+        return Options(tf32="--tf32" in self.flags, disable=disabled)
+
+    def untuned(self, program: Program, target: Target | None = None) -> nt.Schedule:
+        return Space(program.outputs, target, self.options).default_schedule()
 
     def timed_sizes(self, program: Program) -> list[int]:
         return [self.timed_at.get(size.name, size.typical) for size in program.dynamic]
 
-    def peer_function(self) -> Function | None:
-        return torch.compile(self.eager, dynamic=False) if self.is_compiled and self.eager else self.eager
+    def peer_function(self, inputs: list[Any]) -> Function | None:
+        return compiled_ahead(self.eager, inputs) if self.is_compiled else self.eager
 
-    def peer_call(self, inputs: list[Any]) -> Function | None:
-        return (function := self.peer_function()) and partial(function, *inputs)
+    def peer_call(self, function: Function, inputs: list[Any]) -> Function:
+        return partial(function, *inputs)
 
 
 def shape(m: int, n: int | None = None, k: int | None = None) -> dict[str, int]:
@@ -80,15 +84,11 @@ def product(operator: str, must: float, aim: float, sizes: dict[str, int], *flag
     peer = "cuBLAS TF32" if "--tf32" in flags else "cuBLAS"
     group = "float32" if plain else "tensor core"
     flags += (BY_FMA,) * plain
-    return Row(group, operator, peer, torch.mm, must, aim, sizes, flags, np.matmul if plain else None)
+    return Row(group, operator, peer, torch.mm, must, aim, sizes, flags)
 
 
 def in_pieces(operator: str, peer: str, eager: Function, must: float, aim: float, **sizes: int) -> Row:
     return Row("vendor", operator, peer, eager, must, aim, sizes, is_in_pieces=True)
-
-
-def turned(x: Any) -> Any:
-    return x.T.copy()
 
 
 def linear_gelu(x: Any, weights: Any, bias: Any) -> Any:
@@ -115,15 +115,6 @@ def normalise(x: Any, gamma: Any, beta: Any) -> Any:
     return functional.layer_norm(x, gamma.shape, gamma, beta)
 
 
-def numpy_softmax(x: Any) -> Any:
-    powers = np.exp(x - x.max(1, keepdims=True))
-    return powers / powers.sum(1, keepdims=True)
-
-
-def numpy_normalise(x: Any, gamma: Any, beta: Any) -> Any:
-    return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * gamma + beta
-
-
 def cudnn_attention(causal: bool) -> Function:
     def attend(*inputs: Any) -> Any:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -139,10 +130,9 @@ class Flex(Row):
     window: int = 4096
     score: Function | None = None
 
-    def peer_function(self) -> Function:
+    def peer_function(self, inputs: list[Any]) -> Function:
         mask = create_block_mask(lambda b, h, i, j: (j <= i) & (i - j < self.window), None, None, 4096, 4096)
-        attend = torch.compile(flex_attention, dynamic=False)
-        return lambda *inputs: attend(*inputs, score_mod=self.score, block_mask=mask)
+        return compiled_ahead(lambda *own: flex_attention(*own, self.score, mask), inputs)
 
 
 def soft_cap(score: Any, *_: Any) -> Any:
@@ -181,8 +171,8 @@ def optimizer_state(weights: Any, mean: Any, square: Any, gradient: Any, rate: A
 class Converted(Row):
     """The peer wants its inputs in another form. `eager` converts them, untimed, and gives what is timed."""
 
-    def peer_call(self, inputs: list[Any]) -> Function:
-        return self.eager(*inputs)
+    def peer_call(self, function: Function, inputs: list[Any]) -> Function:
+        return function(*inputs)
 
 
 def index_copy(cache: Any, keys: Any, slot: Any) -> Function:
@@ -259,17 +249,17 @@ ROWS = [
     product("gemm", 0.95, 1.02, shape(8192)),
     product("gemm", 0.9, 1.02, shape(4093, 4091, 4099)),
     product("gemm", 0.9, 1.3, shape(64, 64, 65536)),
-    Row("float32", "batched_gemm", "cuBLAS", torch.bmm, 0.9, 1.0, flags=(BY_FMA,), numpy=np.matmul),
+    Row("float32", "batched_gemm", "cuBLAS", torch.bmm, 0.9, 1.0, flags=(BY_FMA,)),
     Row("float32", "conv2d", "cuDNN", convolve, 0.65, 0.8, flags=(BY_FMA,)),
     Row("no library", "min_plus", COMPILED, lambda a, b: (a[:, :, None] + b[None]).amin(1), 4, 7),
     Row("no library", "l1_distance", COMPILED, lambda x, y: (x[:, None] - y[None]).abs().sum(2), 4, 7),
-    Row("memory", "gemv", "cuBLAS", torch.mv, 0.95, 1.03, numpy=np.matmul),
-    Row("memory", "softmax", COMPILED, lambda x: x.softmax(1), 0.95, 1.0, numpy=numpy_softmax),
-    Row("memory", "layernorm", COMPILED, normalise, 0.95, 1.0, numpy=numpy_normalise),
-    Row("memory", "row_sum", COMPILED, lambda x: x.sum(1), 0.95, 1.0, numpy=lambda x: x.sum(1)),
-    Row("memory", "column_sum", COMPILED, lambda x: x.sum(0), 0.95, 1.0, numpy=lambda x: x.sum(0)),
-    Row("memory", "transpose", COMPILED, lambda x: x.t().contiguous(), 0.95, 1.05, numpy=turned),
-    Row("memory", "stencil", COMPILED, five_point, 0.95, 1.05, numpy=five_point),
+    Row("memory", "gemv", "cuBLAS", torch.mv, 0.95, 1.03),
+    Row("memory", "softmax", COMPILED, lambda x: x.softmax(1), 0.95, 1.0),
+    Row("memory", "layernorm", COMPILED, normalise, 0.95, 1.0),
+    Row("memory", "row_sum", COMPILED, lambda x: x.sum(1), 0.95, 1.0),
+    Row("memory", "column_sum", COMPILED, lambda x: x.sum(0), 0.95, 1.0),
+    Row("memory", "transpose", COMPILED, lambda x: x.t().contiguous(), 0.95, 1.05),
+    Row("memory", "stencil", COMPILED, five_point, 0.95, 1.05),
     Row("memory", "depthwise", "PyTorch", convolve_depthwise, 2, 3.3),
     *(
         Row("others", operator, "roofline", None, 0.6, 0.9)
