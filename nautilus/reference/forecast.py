@@ -67,8 +67,17 @@ def _compute(node: Expr, operands: list[Value], random: np.random.Generator) -> 
                 return random.integers(max(count, 1), size=DRAWS, dtype=np.int32)
             nothing = _compute(identity(COMBINERS[kind], node.dtype), [], random)
             terms: Value = np.where(operands[0], operands[1], nothing)
+            if kind == "sum" and count > DRAWS and node.dtype in dtypes.FLOATS:
+                terms = np.where(_tail(terms) > _HEADROOM[node.dtype], np.nan, terms)
             return _reduce(kind, terms, count, random).astype(terms.dtype) if count else nothing
     raise AssertionError(f"the Math level has no such expression as {node}")
+
+
+def _tail(terms: Value) -> Value:
+    """How large a term may be that was not drawn. The draws of an exponent show a third of its spread."""
+    sizes = np.abs(terms, dtype=np.float64)
+    largest = sizes.max(axis=-1, keepdims=True, where=sizes < np.inf, initial=0)
+    return largest**3 / np.maximum(np.median(sizes, axis=-1, keepdims=True), 1) ** 2
 
 
 def _reduce(kind: str, terms: Value, count: int, random: np.random.Generator) -> Value:

@@ -57,6 +57,18 @@ def test_outputs_neither_saturate_nor_overflow_nor_vanish():
             assert ((low < result) & (result < high)).mean() > 0.9, (formula, kind)
 
 
+def test_no_term_of_a_long_sum_of_exponentials_overflows():
+    program = parse("""
+        Q: bfloat16[1024, 128]
+        K: bfloat16[4096, 128]
+        S[i, j] += Q[i, d] * K[j, d] / sqrt(128)
+        total[i] += exp(S[i, j])
+    """)
+    for kind, (queries, keys) in by_kind(program).items():
+        scores = queries.astype("float32") @ keys.astype("float32").T / 128**0.5
+        assert scores.max() < np.log(np.finfo("float32").max), kind
+
+
 def test_one_sample_has_both_sides_of_a_comparison():
     for threshold in (-3e7, 1e5):
         program = parse(f"{PRODUCT}Y[i, j] = C[i, j] > {threshold}")
