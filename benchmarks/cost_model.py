@@ -37,13 +37,17 @@ from nautilus.tuning.trial_pipeline import Limits, TrialPipeline
 
 DATA = Path(__file__).with_name("measured_schedules.json.xz")
 # At any sizes. Every other operator is held out.
-FITTING = ("gemm", "gemm_bf16", "softmax", "transpose", "depthwise", "column_sum", "gemv", "attention")
+FITTING = (
+    "gemm", "gemm_bf16", "gemm_fp8", "gemm_int4_weights", "conv2d", "attention", "softmax", "transpose",
+    "depthwise", "column_sum", "gemv", "cumulative_sum",
+)  # fmt: skip
 LIMITS = {  # within which a constant still means what its name says
     "issue_efficiency": (0.5, 1), "dram_efficiency": (0.5, 1), "l2_efficiency": (0.5, 1.5),
     "wait_overlap": (1, 8), "memory_overlap": (1, 12), "block_latency": (100, 3000),
-    "shared_latency": (10, 40),
+    "shared_latency": (10, 40), "l2_latency": (250, 500),
 }  # fmt: skip
-DRAWN, STARTS, COMPARED, SEARCHED = 32, 8, 40, 24
+UNFITTED = ("late_tile", "torn_sector")  # too few of the recorded schedules depend on them
+DRAWN, STARTS, COMPARED, SEARCHED = 32, 8, 40, 64
 
 
 @dataclass(frozen=True)
@@ -207,11 +211,15 @@ def fit_counts(
 ) -> Constants:
     """Least squares on the logarithm of time. Errors within an operator weigh more than its common one, and
     fast schedules more than slow ones."""
-    start = np.log(astuple(FITTED))
-    limits = np.log([LIMITS.get(constant.name, (1e-3, 1e5)) for constant in fields(Constants)]).T
+    names = [each.name for each in fields(Constants) if each.name not in UNFITTED]
+    start = np.log([getattr(FITTED, name) for name in names])
+    limits = np.log([LIMITS.get(name, (1e-3, 1e5)) for name in names]).T
+
+    def constants_at(logarithms: np.ndarray) -> Constants:
+        return Constants(**dict(zip(names, np.exp(logarithms).tolist(), strict=True)))
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        constants, parts = Constants(*np.exp(logarithms).tolist()), [0.05 * (logarithms - start)]
+        constants, parts = constants_at(logarithms), [0.05 * (logarithms - start)]
         for operator, pairs in zip(operators, samples, strict=True):
             target = tuning.target_of(operator.problem)
             times = np.array([time_us for _, time_us in pairs])
@@ -222,7 +230,7 @@ def fit_counts(
     best = least_squares(
         residuals, start, bounds=limits, loss="soft_l1", f_scale=0.05, max_nfev=15, diff_step=1e-3
     )
-    return Constants(*(float(f"{value:.3g}") for value in np.exp(best.x)))
+    return Constants(*(float(f"{value:.3g}") for value in astuple(constants_at(best.x))))
 
 
 def main() -> None:

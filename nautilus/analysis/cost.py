@@ -39,6 +39,7 @@ LIMITERS = {
 _L2_WRITE = 2  # the cost of a sector written, in sectors read
 _PARTLY_WRITTEN = 4  # a sector that leaves L2 so is read and written, twice
 _ARITHMETIC_LATENCY = 4
+_CACHED_INSTRUCTIONS = 2400  # an SM holds 2,048, and a few more go unnoticed
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,12 @@ class _Wave:
             for pipe, count in launch.instructions.items()
         }
         issue = (launch.issued + self.spills) * warps / SCHEDULERS_PER_SM
-        return cycles | {"issue": issue / self.constants.issue_efficiency}
+        return cycles | {"issue": issue * self.fetching_code() / self.constants.issue_efficiency}
+
+    def fetching_code(self) -> float:
+        """How much a main loop that outgrows the instruction cache slows blocks that are out of step."""
+        length = self.launch.issued / self.all_warps / self.launch.main_loop_trips
+        return 1 + self.constants.uncached_code * (length > _CACHED_INSTRUCTIONS and self.resident > 1)
 
     def l1(self) -> float:
         launch = self.launch

@@ -85,6 +85,7 @@ class PiecesRule(TensorCoreRule):
         }
         if self.options.allows("block_order") and min(self.m, self.n) >= 512 and self.m * self.n > 1024**2:
             self.knobs["block_order"] = (1, 4, 8, 16)  # wide operands outgrow L2 sooner
+        self.gathered = [x for x in self.products if x.has_window and not self.channels[x]]
         self.passes_us = {choice: self.pre_passes_us(choice) for choice in choices}
 
     def may_stay_uncut(self, role: str) -> bool:
@@ -130,19 +131,21 @@ class PiecesRule(TensorCoreRule):
         rows, columns = own["block_m"] // own["warps_m"], own["block_n"] // own["warps_n"]
         fragments = (rows + columns) // 4 if knobs["instruction"] == MMA.name else 0
         pieces = 3 * rows * knobs["block_k"] // 64 * len(self.products) * (knobs["cut"] != "before")
-        return replace(use, registers=use.registers + rows * columns // 32 + fragments + pieces)
+        # A window with no channel to go last is read element by element, each piece into its own register.
+        awaited = self.edge(self.gathered, knobs) * knobs["block_k"] // use.threads
+        return replace(use, registers=use.registers + rows * columns // 32 + fragments + pieces + awaited)
 
     def loop_cycles(self, products: list[Product], knobs: Knobs, resident: int) -> float:
         """A warpgroup adds and cuts while another multiplies, which hides less of it on a small tile."""
         short, narrow = 64 / int(knobs["block_k"]), 128 / int(self.as_multiplied(knobs)["block_n"])
         if knobs["cut"] == "before":
             is_narrow = knobs["instruction"] == WGMMA.name and knobs["block_n"] < 128 * knobs["warps_n"]
-            slowdown = 1 + (0.105 if is_narrow else 0.025) * (short - 1)
+            slowdown = (1 + (0.105 if is_narrow else 0.025) * (short - 1)) * (3 if self.gathered else 1)
             return super().loop_cycles(products, knobs, resident) * slowdown
         meets_in_banks = any(x.along_depth for x in self.sides if x.role == _ROLES[knobs["cut"]])
         is_alone = knobs["warps_m"] * knobs["warps_n"] * resident == WGMMA.warps
         slower = min(0.016 * short**2 * narrow**4 * (1 + 0.5 * meets_in_banks), 0.6)
-        slower += 0.1 * is_alone + 0.4 * (knobs["load"] != "producer")
+        slower += 0.1 * is_alone + 0.4 * (knobs["load"] != "producer") + 0.6 * bool(self.gathered)
         return super().loop_cycles(products, {**knobs, "warps_n": 1}, resident) * (1 + float(slower))
 
     def overhead_us(self, knobs: Knobs) -> float:
