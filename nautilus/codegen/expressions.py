@@ -24,6 +24,7 @@ from nautilus.ir.expr import (
     Op,
     cast,
     constant_value,
+    walk,
 )
 from nautilus.ir.field_pairs import FieldPair
 from nautilus.ir.index import Index
@@ -32,6 +33,7 @@ from nautilus.ir.spans import fits, span, spans, unwrapped
 from nautilus.ir.thread import Buffer
 
 _INFIX = SYMBOLS | {"and": "&&", "or": "||"}
+_EAGER = {"and": "&", "or": "|"}
 _PREFIX = {"neg": "-", "not": "!"}
 _MIRRORED = {"<": ">", "<=": ">="}
 _ADD_NOTHING = ("mul", "div", "fma", "exp", "exp2", "sqrt", "rsqrt", "erf", *APPROXIMATE, *COMPARISONS)
@@ -113,7 +115,8 @@ class ExpressionPrinter:
             return call(function, *operands)
         if x.name in _PREFIX:
             return prefix(_PREFIX[x.name], *operands)
-        left, sign, right = operands[0], _INFIX[x.name], operands[1]
+        left, right = operands
+        sign = _EAGER[x.name] if x.name in _EAGER and _tests_floats(x) else _INFIX[x.name]
         if sign in _MIRRORED and constant_value(x.operands[0]) is not None:
             return infix(right, _MIRRORED[sign], left)
         return infix(left, sign, right)
@@ -147,6 +150,25 @@ def convert(code: Code, source: str, target: str) -> Code:
         wide_type = dtypes.arithmetic_type(target)
         return convert(call(f"saturate_cast<{TYPES[wide_type]}>", code), wide_type, target)
     return call(TYPES[target], code)
+
+
+def _tests_floats(x: Expr) -> bool:
+    """Whether it compares floats, and then only what is at hand, so that && and || would be idle branches."""
+    match x:
+        case Op("not" | "and" | "or", (first, *rest)):
+            return _tests_floats(first) and all(map(_is_at_hand, walk(*rest)))
+        case Op(name, (first, _)) if name in COMPARISONS:
+            return first.dtype in dtypes.FLOATS
+    return False
+
+
+def _is_at_hand(x: Expr) -> bool:
+    match x:
+        case Load(Buffer() as buffer, (offset,)):
+            return buffer.scope == "local" and offset.lo >= 0 and offset.hi < buffer.size
+        case Op(name):
+            return name in (*COMPARISONS, *LOGICAL, "cast")
+    return x is not ELECTED
 
 
 def _is_exact_as_float(x: Expr) -> bool:

@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
+import nautilus as nt
 from nautilus import codegen, runtime, target
 from nautilus.codegen.names import Names, ascii_name, comment
 from nautilus.codegen.syntax import WIDTH
@@ -70,6 +71,27 @@ def test_any_name_compiles(nvrtc):
 )
 def test_names_stay_recognisable(name, spelled):
     assert ascii_name(name) == Names([]).declare(name, name) == spelled
+
+
+@pytest.mark.parametrize(
+    ("condition", "sign"),
+    [
+        ("X[i] < X[i + 1] and Y[i] < X[i]", "&&"),  # the second part reads memory
+        ("i < 3 and X[i] < 0", "&&"),
+        ("top > 0 and top < 1", "&"),
+        ("top < 0 or not top < 1", "|"),
+        ("top > 0 and exp(top) < 2", "&&"),
+    ],
+)
+def test_only_comparisons_of_floats_at_hand_go_without_a_short_circuit(condition, sign):
+    program = nt.parse(f"""
+        X: float32[33]
+        Y: float32[32]
+        Z: float32[32]
+        Z[i] = (top := Y[i] * Y[i] * Y[i] - 1, top if {condition} else 2)
+    """)
+    source = nt.build(nt.default_schedule(program.outputs, H100), program.args, H100).source
+    assert re.findall(r" (&&?|\|\|?) ", source) == [sign]
 
 
 def test_a_comment_is_one_line_that_joins_no_other():
