@@ -33,9 +33,13 @@ from nautilus.lower.thread.statements import emit, emit_asynchronous, guarded, u
 @dataclass
 class _Fetch:
     registers: Block = ()
-    start: Block = ()
+    starts: tuple[Block, ...] = ()  # one for each tile
     finish: Block = ()
     asynchronous: bool = False
+
+    @property
+    def start(self) -> Block:
+        return sum(self.starts, ())
 
 
 def emit_pipeline(emitter: Emitter, pipeline: Pipeline, outer: Index) -> Block:
@@ -59,9 +63,9 @@ def emit_pipeline(emitter: Emitter, pipeline: Pipeline, outer: Index) -> Block:
     only_cp_async = not (ahead.finish or emitter.rings[pipeline])
     if only_cp_async and more is not expr.FALSE and (steps := ProductSteps.filling(pipeline)):
         # Past the end it fetches zeros, since ptxas would not mix copies under a branch with the products.
-        fetch = _fetch(emitter, pipeline, outer, var + lead, more).start + commit
+        *earlier, last = _fetch(emitter, pipeline, outer, var + lead, more).starts
         _select(emitter, pipeline, index(var))
-        held, work, drain = steps.staggered(emitter, fetch, emitter.uses(pipeline, outer))
+        held, work, drain = steps.staggered(emitter, (*earlier, last + commit), emitter.uses(pipeline, outer))
         drain += (Wait(0, origin=origin),)
     else:
         held, work, drain = _work(emitter, pipeline, outer)
@@ -103,11 +107,12 @@ def _fetch(
         work, name = emitter.assigns.work(copy, values), copy.target.source.name
         work = replace(work, value=expr.op("where", exists, work.value, expr.const(0, work.value.dtype)))
         if emitter.target.has_async_copy and (direct := emit_asynchronous(work)):
-            fetch.start += (Comment(f"{copy.purpose}, in the background", origin=copy.origin), *direct)
+            fetch.starts += ((Comment(f"{copy.purpose}, in the background", origin=copy.origin), *direct),)
             fetch.asynchronous = True
         else:
             held, load, store = work.through(f"{name}_next")
             fetch.registers += (Declare(held, origin=copy.origin),)
-            fetch.start += (Comment(f"Load the next {name} into registers", origin=copy.origin), *emit(load))
+            loading = Comment(f"Load the next {name} into registers", origin=copy.origin)
+            fetch.starts += ((loading, *emit(load)),)
             fetch.finish += (Comment(f"Store the next {name}", origin=copy.origin), *emit(store))
     return fetch

@@ -2,11 +2,12 @@
 
 Each step multiplies the fragments that the step before it loaded. A tile's last product thus falls after the
 barrier, where it hides the next tile's first loads. The fetch waits for the second step, so that it does not
-hold those loads up.
+hold those loads up, and each tile's has a step of its own.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nautilus.ir import expr
@@ -37,7 +38,7 @@ class ProductSteps:
                     return ProductSteps(loop, fragments, loads, product)
         return None
 
-    def staggered(self, emitter: Emitter, fetch: Block, use: Index) -> tuple[Block, Block, Block]:
+    def staggered(self, emitter: Emitter, fetches: Sequence[Block], use: Index) -> tuple[Block, Block, Block]:
         """What goes before the pipeline's loop, into it, and after it."""
         product, origin, buffers = self.product, self.product.origin, emitter.memory.buffers
         twins = [replace(tile, name=f"{tile.name}_before") for tile in self.fragments]
@@ -52,7 +53,8 @@ class ProductSteps:
         a, b = Load(twins[0], product.a.indices), Load(twins[1], product.b.indices)
         late = replace(product, a=a, b=b, purpose=f"{product.purpose}, one step late")
         step += emitter.body(self.loads, use)
-        step += guarded(expr.equal(self.loop.var, min(1, self.loop.var.hi)), fetch, origin)
+        for number, fetch in enumerate(fetches, 1):
+            step += guarded(expr.equal(self.loop.var, min(number, self.loop.var.hi)), fetch, origin)
         step += emitter.body((late,), use)
         return before, emitter.loop(self.loop, step), emitter.body((product,), use)
 
