@@ -219,3 +219,15 @@ def test_the_roofline_takes_the_peak_that_the_types_allow():
     assert single.floor_us(H100) / half.floor_us(H100) == pytest.approx(6)
     assert single.floor_us(H100) / single.floor_us(H100, tf32=True) == pytest.approx(3)
     assert analysis.workload(frontends.parse(COPY)).roofline(H100).limiter == "memory"
+
+
+def test_a_main_loop_that_outgrows_the_instruction_cache_costs_more_than_it_saves():
+    program = frontends.parse(PRODUCT, M=4096, N=4096, K=4096)
+    space = auto.Space(program.outputs, H100, auto.Options(disable=["pieces"]))
+    tiles = {"block_m": 128, "block_n": 128, "thread_m": 16, "thread_n": 8, "stages": 2, "min_blocks": 1}
+
+    def time_us(block_k):
+        schedule = space.schedule(space.default() | tiles | {"block_k": block_k})
+        return analysis.estimate(lower(schedule, program.args, H100).module, H100).time_us
+
+    assert time_us(32) > time_us(16) < time_us(8)

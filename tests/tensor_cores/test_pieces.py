@@ -186,6 +186,18 @@ def test_it_can_be_switched_off(options):
     assert not is_cut("gemm", sizes=(2048, 2048, 2048), **options)
 
 
+@pytest.mark.parametrize(("channels", "window", "stride"), [(3, 7, 2), (3, 11, 4), (6, 5, 1), (1, 15, 4)])
+def test_a_window_over_few_channels_fits_its_registers(nvrtc, channels, window, stride):
+    program = nt.parse(f"""
+        X: float32[32, {channels}, 230, 230]
+        W: float32[128, {channels}, {window}, {window}]
+        Y: float32[32, 128, 48, 48]
+        Y[n, f, y, x] += X[n, c, {stride} * y + r, {stride} * x + s] * W[f, c, r, s]
+    """)
+    kernel = nt.build(nt.default_schedule(program.outputs, H100), program.args, H100)
+    assert max(launch.spilled_bytes for launch in kernel.launches) < 128
+
+
 def test_the_note_says_where_pieces_lost_by_their_estimate():
     thin = nt.parse("X: float32[16, 256]\nW: int8[256, 256]\nY[i, j] += X[i, k] * W[j, k]")
     assert "in pieces" in auto.notes(thin.outputs, H100)[0]
