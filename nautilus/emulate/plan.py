@@ -104,7 +104,7 @@ def plan_launches(module: Module, blocks: Blocks) -> list[LaunchPlan]:
         if read.intersection(call.bound(launch.writes)) and whole.work <= _CHEAP_WORK:
             plans[position] = whole  # so that the chosen blocks of later launches get true inputs
     if (work := sum(plan.work for plan in plans)) > WORK_LIMIT:
-        fewer = ', or only some blocks, with `nautilusc check` or emulate.run(..., blocks="edges")'
+        fewer = ", or only some blocks, as nt.check(kernel) and `nautilusc check` do"
         raise LimitError(
             f"Emulating this takes {work:.1e} units of work; the limit on emulated work is {WORK_LIMIT:.0e}.",
             f"Emulate smaller sizes{fewer if blocks is None else ''}.",

@@ -347,7 +347,7 @@ def test_chosen_blocks_store_only_what_follows_from_true_inputs():
 def test_too_much_work_is_refused_before_any_is_done():
     module = product(4096, 4096, 4096)
     arrays = [np.zeros(buffer.shape, np.float32) for buffer in module.args]
-    with pytest.raises(LimitError, match=r'limit on emulated work.*blocks="edges"'):
+    with pytest.raises(LimitError, match=r"limit on emulated work.*nt\.check"):
         emulate.run(module, arrays)
 
 

@@ -223,6 +223,7 @@ def test_of_two_packed_sides_the_narrower_is_unpacked_in_registers():
             "z: int32[M]\nC[i, j] = 0.5 * sum((A[i, k] - z[i]) * B[j, k] for k in range(K))",
             "zero point",
         ),
+        (E4M3, "s: float32[M, 16]\nC[i, j] += A[i, k] * s[i, k // 24] * B[j, k]", "multiple of 32"),
         ("float32", "s: float32[K]\nC[i, j] += A[i, k] * B[j, k] * s[k]", "bracket each side"),
         ("float32", "s: float32[K]\nC[i, j] += A[i, k] * B[j, k] - A[i, k] * s[k]", "a sum of its own"),
     ],

@@ -8,6 +8,7 @@ from nautilus.graph.patterns.member import Member
 from nautilus.graph.patterns.structure import Contraction, size
 from nautilus.ir import dtypes, expr
 from nautilus.ir.expr import Load, Op
+from nautilus.ir.index import Quotient
 from nautilus.ir.node import Expr
 from nautilus.schedule.factors import Operand, is_mask
 from nautilus.schedule.formula import Formula
@@ -94,8 +95,20 @@ def _with_rows_first(
             remedy = "To allow it, bracket each side's factors, as in (A[i, k] * s[k]) * B[k, j]."
         if by_axes(formula.term, formula.reduce_axes)[1]:
             remedy += " Or apply the factor that all terms share after the sum."
+        if _has_odd_blocks(formula):
+            remedy += " Or give the scales blocks of a multiple of 32 terms."
         verdict = Verdict(None, obstacles[0], remedy)
     return verdict
+
+
+def _has_odd_blocks(formula: Formula) -> bool:
+    """Whether 8-bit operands have scales that change within a step of the tensor cores."""
+    reads = expr.loads(formula.term)
+    atoms = (x for read in reads if read.dtype in dtypes.FLOATS for at in read.indices for x in at.atoms())
+    blocks = (
+        x.divisor for x in atoms if isinstance(x, Quotient) and x.vars.intersection(formula.reduce_axes)
+    )
+    return any(dtypes.size_of(read.dtype) == 1 for read in reads) and any(block % 16 for block in blocks)
 
 
 def _before_widening(term: Expr) -> Expr:
