@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from nautilus.analysis.pictures.handover import Deed, Event, Slot
@@ -37,6 +37,7 @@ class _Runner:
     fetched_at: float = 0
     phases: dict[str, int] = field(default_factory=dict)  # the last that it saw, of each signal
     landing: float = 0  # of the copies that it has started
+    filling: set[Slot] = field(default_factory=set)  # by those, since the last commit
     copies: list[float] = field(default_factory=list)  # when each committed group ends
     products: list[float] = field(default_factory=list)
 
@@ -77,9 +78,15 @@ class _Play:
             case Deed.RELEASE:
                 self.completions[event.signal].append(runner.now)
                 self.stay_full(event.slots[0], runner.now)
+            case Deed.START_COPY if runner.filling.issuperset(event.slots):  # a further tile of the stage
+                runner.landing = runner.now + self.latency
+                for slot in event.slots:
+                    self.spans[slot][-1] = replace(self.spans[slot][-1], end=runner.landing)
             case Deed.START_COPY:
                 runner.landing = self.fill(event, runner.now)
+                runner.filling.update(event.slots)
             case Deed.COMMIT_COPIES:
+                runner.filling.clear()
                 runner.copies.append(runner.landing)
             case Deed.AWAIT_COPIES | Deed.AWAIT_PRODUCTS:
                 groups = runner.copies if event.deed is Deed.AWAIT_COPIES else runner.products
