@@ -151,22 +151,18 @@ class Score:
     spread: float  # the slower quartile's time over the faster's
     rank: float  # Spearman's correlation
     error: float  # the median factor by which an estimate is off
-    default_share: float | None  # None if today's default schedule is not among those recorded
 
 
 def score(operator: Operator) -> Score:
-    target, space, compared = tuning.target_of(operator.problem), operator.space, operator.compared()
+    target, compared = tuning.target_of(operator.problem), operator.compared()
     counts, measured = zip(*counts_of(operator, compared), strict=True)
     estimated = [time_counts(each, target).time_us for each in counts]
-    default = space.schedule(space.default()).to_python()
-    default_us = next((each.time_us for each in operator.schedules if each.steps == default), None)
     return Score(
         len(counts),
         all(each.drawn for each in compared),
         float(np.percentile(measured, 75) / np.percentile(measured, 25)),
         float(spearmanr(estimated, measured).statistic),
         float(np.exp(np.median(np.abs(np.log(np.divide(estimated, measured)))))),
-        default_us and min(each.time_us for each in operator.schedules) / default_us,
     )
 
 
@@ -178,20 +174,15 @@ def report(operators: Sequence[Operator]) -> None:
         chosen = [pair for pair in scores if (pair[0].problem.title in FITTING) == fitted]
         if not chosen:
             continue
-        print(f"\n| {title} | Schedules | Quartiles apart | Rank correlation | Typical error | Default |")
-        print("| --- | --- | --- | --- | --- | --- |")
+        print(f"\n| {title} | Schedules | Quartiles apart | Rank correlation | Typical error |")
+        print("| --- | --- | --- | --- | --- |")
         for operator, each in chosen:
-            share = f"{each.default_share:.2f}" if each.default_share else "not recorded"
             print(
                 f"| {operator.name} | {each.schedules} {'drawn' if each.drawn else 'searched'} "
-                f"| {each.spread - 1:.0%} | {each.rank:.2f} | {each.error - 1:.0%} | {share} |"
+                f"| {each.spread - 1:.0%} | {each.rank:.2f} | {each.error - 1:.0%} |"
             )
         rank, error = (statistics.median(getattr(x, key) for _, x in chosen) for key in ("rank", "error"))
-        shares = [each.default_share for _, each in chosen if each.default_share]
-        mean = (
-            f"**{statistics.geometric_mean(shares):.2f}** (geometric mean of {len(shares)})" if shares else ""
-        )
-        print(f"| **Median** | | | **{rank:.2f}** | **{error - 1:.0%}** | {mean} |")
+        print(f"| **Median** | | | **{rank:.2f}** | **{error - 1:.0%}** |")
 
 
 def fitting_counts(operator: Operator) -> list[tuple[analysis.Counts, float]]:
