@@ -36,7 +36,7 @@ class OnePass:
     def _products(self) -> tuple[Contraction, Contraction] | None:
         """That of the scores and that of the host, if the scores have rows that share operands."""
         chain = self.chain
-        if not (chain.scores and chain.row(chain.scores[0])):
+        if not chain.walks_in_rows:
             return None
         return chain.contraction(chain.scores[0]), Contraction.between(
             chain.host.formula, chain.host.own([chain.row(chain.scores[0])]), chain.columns
