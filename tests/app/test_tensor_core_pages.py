@@ -90,8 +90,9 @@ def test_the_winner_opens_on_its_longest_launch_and_explains_the_knobs_in_use(tm
 
 def test_a_run_without_pieces_gets_a_landscape_without_them():
     history = load_history("product")
+    trials = [replace(x, knobs={k: v for k, v in x.knobs.items() if k != "pieces"}) for x in history.trials]
     work = work_of(replace(history.run.problem, disable=()))  # as the first release stored it
-    centre, _ = landscape._centre(history, work)
+    centre, _ = landscape._centre(replace(history, trials=trials), work)
     assert default_knobs(work)["pieces"] and not dict(centre)["pieces"]
 
 
