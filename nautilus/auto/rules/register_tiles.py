@@ -42,7 +42,7 @@ from nautilus.schedule import Stage
 from nautilus.schedule.loops import Loop
 
 _SPARE_REGISTERS = 32  # for addresses and loop counters
-_LONGEST_LOOP = 4608  # instructions of arithmetic; more would outgrow the instruction cache
+_LONGEST_LOOP = 4608  # instructions of arithmetic; about twice what the instruction cache holds
 _SCHEDULERS = 4  # of an SM, each with its own warps
 
 # The guess counts a thread's work in issued instructions. These are fitted to timings on an H100.
